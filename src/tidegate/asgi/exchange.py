@@ -1,0 +1,149 @@
+"""One request's messages: watched on their way to and from the app, or answered in its place."""
+
+import sys
+from collections.abc import Awaitable
+from contextlib import suppress
+from time import monotonic
+
+from .. import waking
+from ..engine import GateTicket
+from ..wire import answers
+from ..wire.answers import Answer
+from ..wire.door import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Door
+from .types import Message, Receive, Scope, Send
+
+
+class Exchange:
+    ticket: GateTicket | None = None
+    status = 0  # of the response, once it has started
+    complete = False
+    stalled = False  # the caller was too slow, and has been cut off
+    replacement: Answer | None = None  # what to say in place of the 500 that the app tried to send
+    _uploaded = False
+    _upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
+    _sent = 0
+    _last_chunk = 0
+
+    def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send) -> None:
+        self._door = door
+        self._scope = scope
+        self.source = receive
+        self._sink = send
+
+    async def receive(self) -> Message:
+        if self.stalled:
+            return {"type": "http.disconnect"}
+        if self._uploaded:
+            return await self.source()
+        message: Message
+        message, rest = waking.begin(self.source())
+        if rest is not None:
+            message = await self._receive_slowly(rest)
+        if not message.get("more_body"):
+            self._uploaded = True
+        elif self._upload_debt:
+            self._upload_debt = max(0.0, self._upload_debt - len(message.get("body", b"")) / UPLOAD_RATE)
+        return message
+
+    async def send(self, message: Message) -> None:
+        kind = message["type"]
+        if kind == "http.response.start":
+            status = message["status"]
+            if status >= 400:
+                self.replacement = self._in_place_of(status)
+                if self.replacement:
+                    return
+            self.status = status
+            await self._sink(message)
+        elif not self.replacement:
+            if self.stalled:
+                raise BrokenPipeError("the caller was too slow")
+            last = not message.get("more_body")
+            size = len(message.get("body", b""))
+            if last and self._uploaded and size < 2**16 and not self._sent:
+                await self._sink(message)
+            else:
+                _, rest = waking.begin(self._sink(message))
+                if rest is not None:
+                    await self._send_slowly(rest, size, last)
+                self._sent += 1
+                self._last_chunk = size
+            self.complete = last
+
+    async def answer(self, answer: Answer) -> None:
+        """Respond in the app's place."""
+        headers = answer.headers
+        if not self._uploaded and not await self._drain() and self._scope.get("http_version", "1.1") < "2":
+            headers = [*headers, (b"connection", b"close")]
+        self.stalled, self.replacement = False, None
+        with suppress(OSError):  # the caller has gone
+            await self._sink({"type": "http.response.start", "status": answer.status, "headers": headers})
+            await self.send({"type": "http.response.body", "body": answer.body})
+
+    def _in_place_of(self, status: int) -> Answer | None:
+        """A mounted or wrapped app makes its own error page for our exceptions before we can catch them."""
+        ticket = self.ticket
+        class_name = ticket.route.lane.name if ticket else None
+        if self.stalled:
+            return answers.upload_stalled(class_name)
+        if status != 500:
+            return None
+        answer = answers.for_error(sys.exception(), self._door.status_code, class_name)
+        return answers.ceiling_reached(class_name) if not sys.exception() and ticket and ticket._cut else answer
+
+    async def _receive_slowly(self, rest: Awaitable[Message]) -> Message:
+        while True:
+            began, sent = monotonic(), self._sent
+            try:
+                async with waking.timeout(self._door.stall_seconds - self._upload_debt):
+                    return await rest
+            except TimeoutError:
+                if self._sent == sent:
+                    self.stalled = True
+                    return {"type": "http.disconnect"}
+            finally:
+                # An app that streams meanwhile is only listening for a hang-up.
+                self._upload_debt = self._upload_debt + monotonic() - began if self._sent == sent else 0.0
+            rest = self.source()
+
+    async def _send_slowly(self, rest: Awaitable[None], size: int, last: bool) -> None:
+        # Hypercorn's last send hangs while much of the body is unread.
+        unread = last and not self._uploaded and self._has_body()
+        stop_reading = waking.spawn(self._discard_quietly) if unread else None
+        try:
+            async with waking.timeout(self._door.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
+                await rest
+        except TimeoutError:
+            self.stalled = True
+            raise BrokenPipeError("the caller stopped reading") from None
+        finally:
+            if stop_reading:
+                stop_reading()
+
+    async def _drain(self) -> bool:
+        """Drop the unread body, within bounds, and say whether all of it is gone."""
+        if not self._has_body():
+            self._uploaded = True
+        elif not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"]):
+            with suppress(TimeoutError):
+                _, rest = waking.begin(self._discard(DRAIN_BYTES))
+                if rest is not None:
+                    async with waking.timeout(DRAIN_SECONDS):
+                        await rest
+        return self._uploaded
+
+    async def _discard(self, most: float) -> None:
+        while most > 0 and not self._uploaded:
+            message = await self.source()
+            most -= len(message.get("body", b"")) or 1
+            self._uploaded = not message.get("more_body")
+
+    async def _discard_quietly(self) -> None:
+        with suppress(Exception):
+            await self._discard(DRAIN_BYTES)
+
+    def _has_body(self) -> bool:
+        for name, value in self._scope["headers"]:
+            if name in (b"content-length", b"transfer-encoding"):
+                return bool(value != b"0")
+        return bool(self._scope.get("http_version", "1.1") >= "2" and self._scope["method"] not in ("GET", "HEAD"))

@@ -1,0 +1,73 @@
+"""The gate as its users see it."""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from math import inf
+
+from .engine import Engine, tenant_key
+from .settings import Duration, RequestClass, Settings, checked_name, optional_function, seconds
+from .shed_log import Shed
+from .slot import Slot
+from .snapshot import Estimate, Snapshot
+
+
+class Gate:
+    """Runs at most `concurrency` requests at once, queues those likely to start in time, and refuses the rest.
+
+    One gate may be shared among threads, event loops and both protocols.
+    """
+
+    def __init__(
+        self,
+        concurrency: int,
+        *,
+        max_wait: Duration = 30,
+        max_waiting: int = 1000,
+        deadline: Duration | None = None,
+        routes: Iterable[str] | None = None,
+        classes: Iterable[RequestClass] | None = None,
+        name: str = "default",
+        store: str | None = None,
+        retries_last: bool = True,
+        enforce: bool = True,
+        on_shed: Callable[[Shed], object] | None = None,
+    ) -> None:
+        # prometheus-client takes longer to import than all of this package.
+        from .metrics import watch
+
+        self.name = checked_name(name)
+        settings = Settings(concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce)
+        self._engine = Engine(self.name, settings, optional_function("on_shed", on_shed))
+        watch(self)
+
+    def slot(
+        self,
+        class_name: str | None = None,
+        *,
+        deadline: Duration | None = None,
+        tenant: object = None,
+        wait: bool = True,
+    ) -> Slot:
+        """A slot for `with` or `async with`, which gives a `Ticket` or raises `Overloaded`."""
+        engine = self._engine
+        return Slot(
+            engine,
+            None if class_name is None else engine.lane(class_name),
+            inf if deadline is None else _time_left(deadline),
+            None if tenant is None else tenant_key(tenant),
+            wait,
+        )
+
+    def estimate(self, class_name: str | None = None) -> Estimate:
+        """How one class is doing, and what a request that arrived now could expect."""
+        return self.snapshot().classes[self._engine.lane(class_name).name]
+
+    def snapshot(self) -> Snapshot:
+        """The gate's figures, for the whole server."""
+        return self._engine.snapshot()
+
+
+def _time_left(deadline: Duration) -> float:
+    # A computed remainder may have run out. That is expired work, not a bad setting.
+    left = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
+    return 0.0 if isinstance(left, int | float) and left < 0 else seconds("deadline", left)

@@ -1,0 +1,68 @@
+"""The grammar of route patterns: `"/path"`, `"POST /path/{id}"`, `"/files/<path:rest>"` and `"*"`."""
+
+import fnmatch
+import re
+from typing import NamedTuple
+
+_PARAMETER = re.compile(
+    r"\{\s*\w+\s*(?::\s*(?P<starlette>\w+)\s*)?\}|<\s*(?:(?P<flask>\w+)\s*(?:\([^)]*\))?\s*:)?\s*\w+\s*>"
+)
+_METHODS_THEN_PATH = re.compile(r"((?:[A-Za-z-]+[\s,|]+)*)([/*].*)")
+_METHOD = re.compile(r"[A-Z-]+")
+_TYPED = {
+    "int": r"-?\d++\Z",
+    "float": r"-?\d++(\.\d++)?\Z",
+    "uuid": r"[0-9a-fA-F-]{32,36}\Z",
+}
+_ONE_SEGMENT, _MANY_SEGMENTS = "\0", "\1"
+
+# A segment is literal text, an expression that it must match, or None for any text.
+Segment = str | re.Pattern[str] | None
+
+
+class Pattern(NamedTuple):
+    text: str
+    methods: frozenset[str]  # empty: any method
+    segments: tuple[Segment, ...]
+    rest: re.Pattern[str] | None  # what must follow the segments, if the pattern is open-ended
+
+
+def parse_pattern(route: str) -> Pattern:
+    found = _METHODS_THEN_PATH.fullmatch(route.strip()) if isinstance(route, str) else None
+    if not found:
+        raise ValueError(f'routes: {route!r} is no route: write "/path", "POST /path" or "*", with the leading slash')
+    methods, path = frozenset(_METHOD.findall(found[1].upper())), found[2]
+    text = f"{','.join(sorted(methods))} {path.rstrip('/') or '/'}".lstrip()
+    if path in ("*", "/*"):
+        return Pattern(text, methods, (), _glob(_MANY_SEGMENTS))
+    if re.search(r"[{}<>*?]|/:", _PARAMETER.sub("_", path)):
+        raise ValueError(
+            f"routes: cannot read {route!r}: write a parameter as {{id}} or <id>, "
+            "the rest of the path as {rest:path}, and leave the query out"
+        )
+    parts = path.strip("/").split("/")
+    segments: list[Segment] = []
+    for index, part in enumerate(parts):
+        marked = _PARAMETER.sub(_mark, part)
+        if _MANY_SEGMENTS in marked:
+            return Pattern(text, methods, tuple(segments), _glob(_PARAMETER.sub(_mark, "/".join(parts[index:]))))
+        if whole := _PARAMETER.fullmatch(part):
+            typed = _TYPED.get(_converter(whole))
+            segments.append(re.compile(typed) if typed else None)
+        else:
+            segments.append(_glob(marked) if _ONE_SEGMENT in marked else part)
+    return Pattern(text, methods, tuple(segments), None)
+
+
+def _converter(parameter: re.Match[str]) -> str:
+    return (parameter["starlette"] or parameter["flask"] or "").lower()
+
+
+def _mark(parameter: re.Match[str]) -> str:
+    return _MANY_SEGMENTS if _converter(parameter) == "path" else _ONE_SEGMENT
+
+
+def _glob(marked: str) -> re.Pattern[str]:
+    # fnmatch's expressions do not backtrack between wildcards, so no path makes them slow.
+    glob = marked.replace("[", "[[]").replace(_ONE_SEGMENT, "?*").replace(_MANY_SEGMENTS, "*")
+    return re.compile(fnmatch.translate(glob))

@@ -1,0 +1,206 @@
+"""Who holds slots and who waits: requests, in flows, on routes, in one lane per class.
+
+Counts named `held` and `waiting` include other workers' requests. The collections hold this worker's alone.
+"""
+
+from collections import OrderedDict
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import Final
+
+from ..errors import Reason
+from .rules import ClassRules
+from .run_times import RunTimes
+from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
+
+# A request's states. An offered request holds a slot, but has not woken to take it yet.
+NEW: Final = 0
+QUEUED: Final = 1
+OFFERED: Final = 2
+STARTED: Final = 3
+ENDED: Final = 4
+REFUSED: Final = 5
+
+# The route of work that no pattern names.
+ANY_ROUTE: Final = "*"
+
+# A flow's claim to the next slot, best first: slots held, whether its head is a retry, and since when it waits.
+Rank = tuple[int, bool, float]
+
+
+class Request:
+    """One piece of work. Instants are on the gate's clock. Defaults stand here so that creation is cheap."""
+
+    state = NEW
+    tenant: str | None = None
+    attempt = 1
+    patience = inf  # how long the caller will wait for a start
+    backlog = 0.0  # how long it sat in the server's own queue
+    crowded = False  # the server has no thread to spare for it
+    flow: "Flow"
+    is_retry = False
+    start_by = inf
+    started = 0.0
+    estimated_wait = 0.0
+    reason: Reason
+    retry_after = 0.0
+
+    def __init__(self, route: "Route", arrived: float, deadline: float) -> None:
+        self.route = route
+        self.arrived = arrived
+        self.deadline = deadline
+
+
+class Flow:
+    """One tenant's requests on one route."""
+
+    # The share of recent arrivals that was shed.
+    refused = 0.0
+    # The slots that have lately been draining its queue, as of an instant.
+    share = inf
+    share_at = -inf
+    # When the callers that it has told to come back will have been served.
+    promised_until = -inf
+    served_at = -inf
+    # How the lane last filed it.
+    rank: Rank | None = None
+    filed_waiting = 0
+    filed_held = 0
+    filed_work = 0.0
+
+    def __init__(self, route: "Route", tenant: str | None) -> None:
+        self.route = route
+        self.tenant = tenant
+        self.held = 0
+        self.waiting = 0
+        self.retries = 0
+        self.holders: set[Request] = set()
+        self.queues: tuple[OrderedDict[Request, None], ...] = ()  # first attempts, then retries
+
+    def head(self) -> Request | None:
+        for queue in self.queues:
+            if queue:
+                return next(iter(queue))
+        return None
+
+    def tail(self) -> Request | None:
+        for queue in self.queues[::-1]:
+            if queue:
+                return next(reversed(queue))
+        return None
+
+
+class Route:
+    """The work behind one pattern, whose run times are learned together."""
+
+    def __init__(self, lane: "Lane", name: str) -> None:
+        self.lane = lane
+        self.name = name
+        self.flows: dict[str | None, Flow] = {}
+        self.run_times = RunTimes()
+        self.refit_at = -inf
+        self.held = 0
+        self.waiting = 0
+        # `Flow.refused` for flows with no other request present, which have no history worth the name.
+        self.refused = 0.0
+
+
+class Lane:
+    """One class: its limits, its routes, and its backlogged flows filed by claim and by length."""
+
+    def __init__(self, rules: ClassRules) -> None:
+        self.name = rules.name
+        self.rules = rules
+        self.max_wait = rules.max_wait
+        self.deadline = rules.deadline
+        self.cap = 0
+        self.rank = 0
+        self.routes: dict[str, Route] = {}
+        self.any_route = self.route(ANY_ROUTE)
+        self.tally = new_tally()
+        self.held = 0
+        self.waiting = 0
+        self.waiters: OrderedDict[Request, None] = OrderedDict()
+        self.backlogged = 0
+        self.backlogged_held = 0
+        self.waiting_work = 0.0
+        self._claims: list[tuple[Rank, int, Flow]] = []
+        self._by_length: dict[int, dict[Flow, None]] = {}
+        self._longest = 0
+
+    def route(self, name: str) -> Route:
+        route = self.routes.get(name)
+        if route is None:
+            route = self.routes[name] = Route(self, name)
+        return route
+
+    def add(self, request: Request) -> None:
+        flow = request.flow
+        if not flow.queues:
+            flow.queues = (OrderedDict(), OrderedDict())
+        flow.queues[request.is_retry][request] = None
+        self.waiters[request] = None
+        self._count(request, 1)
+
+    def remove(self, request: Request) -> None:
+        del request.flow.queues[request.is_retry][request]
+        del self.waiters[request]
+        self._count(request, -1)
+
+    def next_flow(self) -> Flow:
+        """The flow with the best claim among those that have a waiter in this worker."""
+        claims = self._claims
+        while claims[0][0] is not claims[0][2].rank:
+            heappop(claims)
+        return claims[0][2]
+
+    def longest_flow(self) -> Flow:
+        while self._longest not in self._by_length:
+            self._longest -= 1
+        return next(reversed(self._by_length[self._longest]))
+
+    def refile(self, flow: Flow) -> None:
+        """Bring the indexes up to date after a change to a flow that has, or had, waiters."""
+        was, waiting = flow.filed_waiting, flow.waiting
+        if was != waiting:
+            self._move(flow, was, waiting)
+        held = flow.held if waiting else 0
+        work = waiting * flow.route.run_times.curve.mean
+        self.backlogged_held += held - flow.filed_held
+        self.waiting_work = self.waiting_work + work - flow.filed_work if self.backlogged else 0.0
+        flow.filed_waiting, flow.filed_held, flow.filed_work = waiting, held, work
+
+        head = flow.head()
+        # Flows that hold as many slots take turns, or with one slot the longest queue would always win.
+        rank = (flow.held, head.is_retry, max(head.arrived, flow.served_at)) if head else None
+        if rank != flow.rank:
+            flow.rank = rank
+            if rank:
+                heappush(self._claims, (rank, id(flow), flow))
+            if len(self._claims) > 2 * self.backlogged + 16:
+                self._claims = [claim for claim in self._claims if claim[0] is claim[2].rank]
+                heapify(self._claims)
+
+    def _move(self, flow: Flow, was: int, waiting: int) -> None:
+        if was:
+            del self._by_length[was][flow]
+            if not self._by_length[was]:
+                del self._by_length[was]
+        if waiting:
+            self._by_length.setdefault(waiting, {})[flow] = None
+            self._longest = max(self._longest, waiting)
+        self.backlogged += bool(waiting) - bool(was)
+
+    def _count(self, request: Request, change: int) -> None:
+        flow, tally = request.flow, self.tally
+        flow.waiting += change
+        flow.route.waiting += change
+        self.waiting += change
+        tally[WAITING] += change
+        if request.is_retry:
+            flow.retries += change
+        if request.attempt > 1:
+            tally[WAITING_RETRIES] += change
+        if self.waiters:
+            tally[OLDEST_ARRIVAL] = next(iter(self.waiters)).arrived
+        self.refile(flow)

@@ -1,0 +1,124 @@
+"""How long a request would wait, and how long it can afford to."""
+
+from math import exp, inf, sqrt
+
+from .flows import Flow, Request, Route
+from .pool import Pool
+from .run_times import Curve
+
+# The share of its chance to finish that a request keeps when its flow sees no refusals, and when it sees many.
+KEEP_CALM = 0.5
+KEEP_OVERLOADED = 0.99
+
+
+class Forecast:
+    """Reads the pool. Costly estimates are made when first needed, and kept until they are out of date."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._running_mean = 0.0
+        self._slowness = 1.0
+        self._measure_at = -inf
+        self._measured_start = -inf
+
+    def curve(self, route: Route, now: float) -> Curve:
+        times = route.run_times
+        if now >= route.refit_at or times.unread > len(times.runs) >> 4:
+            flows = (flow for flow in self._pool.holding if flow.route is route)
+            ages = [now - holder.started for flow in flows for holder in flow.holders]
+            times.refit(ages, route.lane.rules.service_time)
+            # Ages matter while there are few runs to go by.
+            route.refit_at = now + times.curve.mean * (1 + len(times.runs)) / 8
+        return times.curve
+
+    def last_useful_start(self, request: Request, now: float) -> float:
+        """The deadline, less the time that the request's route needs."""
+        if request.deadline == inf:
+            return inf
+        flow = request.flow
+        refused = flow.refused if flow.held or flow.waiting else max(flow.refused, flow.route.refused)
+        keep = KEEP_CALM + (KEEP_OVERLOADED - KEEP_CALM) * min(1.0, 2 * refused)
+        return request.deadline - self.curve(request.route, now).needs(request.deadline - now, keep)
+
+    def wait(self, flow: Flow, place: int, now: float) -> float:
+        """The time until the waiter at `place` (from 1) in `flow` starts."""
+        pool = self._pool
+        lane = flow.route.lane
+        mean = self.curve(flow.route, now).mean
+        if now >= self._measure_at or (self._slowness > 1 and pool.last_start != self._measured_start):
+            self._measure_running(now)
+        running_mean = mean if mean and lane.held >= lane.cap else self._running_mean
+        if not running_mean:
+            return 0.0
+        mean = mean or running_mean
+
+        starts, work = float(place), place * mean
+        rivals = lane.backlogged - bool(flow.waiting)
+        if rivals:
+            # Each rival flow is served for as long as it holds no more slots than this one.
+            queued = lane.waiting - flow.waiting
+            rival_mean = max(lane.waiting_work - flow.filed_work, 0.0) / queued or mean
+            rival_held = (lane.backlogged_held - flow.filed_held) / rivals
+            turns = max(0.0, place + (flow.held - rival_held) / 2)
+            ahead = min(queued, rivals * turns * (mean / rival_mean if rival_held >= 1 else 1))
+            starts += ahead
+            work += ahead * rival_mean
+        reserved = pool.reserves.get(lane, 0)
+        slots = lane.cap
+        for higher in pool.lanes[: lane.rank]:
+            if higher.waiting and higher.held < higher.cap:
+                starts += higher.waiting
+                work += higher.waiting_work
+        wait = _drain_time(starts, work / starts, running_mean, slots)
+        if reserved:
+            wait = min(wait, place * mean * (rivals + 1) / reserved)
+        # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
+        return max(wait, (place - 1) * mean / self._share(flow, mean, now)) * self._slowness
+
+    def _share(self, flow: Flow, mean: float, now: float) -> float:
+        """The slots that drain `flow`: all that it may use at first, then what it is seen to get."""
+        pool = self._pool
+        lane = flow.route.lane
+        seen = float(lane.cap)
+        if flow.waiting:
+            higher_held = sum(higher.held for higher in pool.lanes[: lane.rank]) if lane.rank else 0
+            contenders = max(lane.backlogged, 1 + (lane.held > flow.held))
+            seen = max(flow.held, min(pool.limit - higher_held, lane.cap) / contenders, 0.01)
+        if flow.share > lane.cap:
+            flow.share = lane.cap
+        elif now > flow.share_at:
+            flow.share = seen + (flow.share - seen) * exp((flow.share_at - now) / mean)
+        flow.share_at = now
+        return flow.share
+
+    def _measure_running(self, now: float) -> None:
+        """Find the mean run time of the work in progress, and how far stuck runs slow the pool down."""
+        pool = self._pool
+        runs, usual_rate, rate = 0, 0.0, 0.0
+        for flow in pool.holding:
+            curve = self.curve(flow.route, now)
+            if curve.mean > 0:
+                runs += flow.held
+                usual_rate += flow.held / curve.mean
+                rate += flow.held / curve.mean
+                for holder in flow.holders:
+                    overdue = now - holder.started - curve.longest
+                    if overdue > 0:
+                        rate += 1 / (curve.mean + overdue) - 1 / curve.mean
+        self._running_mean = mean = runs / usual_rate if runs else 0.0
+        # If even the newest run has outlasted the mean, runs now take at least that long.
+        self._slowness = max(usual_rate / rate, (now - pool.last_start) / mean) if rate > 0 else 1.0
+        self._measure_at = now + mean / 16
+        self._measured_start = pool.last_start
+
+
+def _drain_time(starts: float, queued_mean: float, running_mean: float, slots: int) -> float:
+    """The time until `starts` slots have come free: first from the work in progress, then from queued work."""
+    wait = (min(starts, slots) * running_mean + max(0.0, starts - slots) * queued_mean) / slots
+    if queued_mean < 0.9 * running_mean:
+        # Each slot that passes to quicker work comes free again sooner, so the rate of starts grows.
+        growth = 1 / queued_mean - 1 / running_mean
+        gap = running_mean / slots
+        ramp = (sqrt(1 + 2 * growth * gap * (starts - 1)) - 1) / growth
+        wait = min(wait, gap + max(ramp, (starts - 1) * queued_mean / slots))
+    return wait

@@ -1,0 +1,99 @@
+"""The slots, the lanes that share them, and the books on both."""
+
+from math import inf
+
+from .flows import Flow, Lane, Request, Route
+from .rules import Rules
+
+
+class Pool:
+    def __init__(self, rules: Rules) -> None:
+        self.lanes: list[Lane] = []  # highest first
+        self.held = 0
+        self.waiting = 0
+        self.holding: set[Flow] = set()
+        self.last_start = -inf
+        self._flows = 0
+        self.configure(rules)
+
+    def configure(self, rules: Rules) -> None:
+        """Apply new rules. Lanes stay, with their requests, and the lanes of dropped classes rank last."""
+        self.rules = rules
+        old = {lane.name: lane for lane in self.lanes}
+        self.lanes = []
+        for each in rules.classes:
+            lane = old.pop(each.name, None) or Lane(each)
+            lane.rules = each
+            self.lanes.append(lane)
+        for lane in old.values():
+            lane.rules = lane.rules._replace(reserved=0, patterns=())
+            self.lanes.append(lane)
+        for rank, lane in enumerate(self.lanes):
+            lane.rank, lane.max_wait, lane.deadline = rank, lane.rules.max_wait, lane.rules.deadline
+        self.set_limit(rules.concurrency)
+
+    def set_limit(self, limit: int) -> None:
+        """Run at most `limit` at once. Below the configured concurrency, reserves shrink in proportion."""
+        self.limit = limit
+        scale = min(1.0, limit / self.rules.concurrency)
+        self.reserves = {lane: int(lane.rules.reserved * scale) for lane in self.lanes if lane.rules.reserved}
+        self.unreserved = limit - sum(self.reserves.values())
+        for lane in self.lanes:
+            lane.cap = min(lane.rules.cap or limit, self.unreserved + self.reserves.get(lane, 0))
+
+    def room(self, lane: Lane) -> int:
+        """How many more slots `lane` could take now."""
+        free = self.limit - self.held
+        for other, reserved in self.reserves.items():
+            if other is not lane and other.held < reserved:
+                free -= reserved - other.held
+        return min(free, lane.cap - lane.held)
+
+    def open_flow(self, route: Route, tenant: str | None) -> Flow:
+        # Busy flows are bounded by the limits, and idle ones are kept only for their history.
+        if self._flows > 1000 + 2 * (self.held + self.waiting):
+            self._forget_idle_flows()
+        self._flows += 1
+        flow = route.flows[tenant] = Flow(route, tenant)
+        return flow
+
+    def hold(self, request: Request, now: float) -> None:
+        flow = request.flow
+        route = flow.route
+        flow.holders.add(request)
+        flow.held += 1
+        route.held += 1
+        route.lane.held += 1
+        self.held += 1
+        self.holding.add(flow)
+        request.started = flow.served_at = self.last_start = now
+        if flow.waiting:
+            route.lane.refile(flow)
+
+    def release(self, request: Request) -> None:
+        flow = request.flow
+        route = flow.route
+        flow.holders.remove(request)
+        flow.held -= 1
+        route.held -= 1
+        route.lane.held -= 1
+        self.held -= 1
+        if not flow.held:
+            self.holding.remove(flow)
+        if flow.waiting:
+            route.lane.refile(flow)
+
+    def enqueue(self, request: Request) -> None:
+        request.route.lane.add(request)
+        self.waiting += 1
+
+    def dequeue(self, request: Request) -> None:
+        request.route.lane.remove(request)
+        self.waiting -= 1
+
+    def _forget_idle_flows(self) -> None:
+        self._flows = 0
+        for lane in self.lanes:
+            for route in lane.routes.values():
+                route.flows = {key: flow for key, flow in route.flows.items() if flow.held or flow.waiting}
+                self._flows += len(route.flows)

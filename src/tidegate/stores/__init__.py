@@ -1,0 +1,1 @@
+"""Where a gate's workers meet."""

@@ -1,0 +1,185 @@
+"""How a waiter sleeps and is woken from any thread: in a thread, a greenlet, asyncio or trio."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import copy_context
+from sys import modules as _modules
+from types import CoroutineType, coroutine
+from typing import TYPE_CHECKING, Any, Protocol
+
+from . import native
+
+if TYPE_CHECKING:
+    import asyncio
+    from collections.abc import AsyncIterator
+
+
+class Alarm(Protocol):
+    def ring(self) -> None:
+        """End the present sleep, or the next one if there is none. Safe from any thread."""
+
+
+class BlockingAlarm(Alarm, Protocol):
+    def sleep(self, seconds: float) -> None: ...
+
+
+class AsyncAlarm(Alarm, Protocol):
+    async def sleep(self, seconds: float) -> None: ...
+
+
+class ThreadAlarm:
+    def __init__(self) -> None:
+        self._silent = native.new_lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with suppress(RuntimeError):  # rung already
+            self._silent.release()
+
+    def sleep(self, seconds: float) -> None:
+        self._silent.acquire(timeout=max(seconds, 0))
+
+
+class _GreenletAlarm:
+    def __init__(self) -> None:
+        import gevent.event
+
+        self._loop = gevent.get_hub().loop
+        self._rung = gevent.event.Event()
+
+    def ring(self) -> None:
+        self._loop.run_callback_threadsafe(self._rung.set)
+
+    def sleep(self, seconds: float) -> None:
+        self._rung.wait(max(seconds, 0))
+        self._rung.clear()
+
+
+class _AsyncioAlarm:
+    __slots__ = ("_loop", "_rung")
+
+    def __init__(self, loop: "asyncio.AbstractEventLoop") -> None:
+        self._loop = loop
+        self._rung: asyncio.Future[None] = loop.create_future()
+
+    def ring(self) -> None:
+        if running_loop() is self._loop:
+            self._set()
+        else:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._set)
+
+    async def sleep(self, seconds: float) -> None:
+        timer = self._loop.call_later(seconds, self._set)
+        try:
+            await self._rung
+        finally:
+            timer.cancel()
+        self._rung = self._loop.create_future()
+
+    def _set(self) -> None:
+        if not self._rung.done():
+            self._rung.set_result(None)
+
+
+class _TrioAlarm:
+    def __init__(self) -> None:
+        import trio
+
+        self._trio = trio
+        self._token = trio.lowlevel.current_trio_token()
+        self._rung = trio.Event()
+
+    def ring(self) -> None:
+        with suppress(self._trio.RunFinishedError):
+            self._token.run_sync_soon(lambda: self._rung.set())
+
+    async def sleep(self, seconds: float) -> None:
+        with self._trio.move_on_after(max(seconds, 0)):
+            await self._rung.wait()
+        self._rung = self._trio.Event()
+
+
+def running_loop() -> "asyncio.AbstractEventLoop | None":
+    """This thread's asyncio loop. In a coroutine, None means trio."""
+    events = _modules.get("asyncio.events")
+    return events._get_running_loop() if events else None
+
+
+def blocking_alarm() -> BlockingAlarm:
+    return _GreenletAlarm() if native.under_gevent() else ThreadAlarm()
+
+
+def async_alarm() -> AsyncAlarm:
+    loop = running_loop()
+    return _AsyncioAlarm(loop) if loop else _TrioAlarm()
+
+
+def spawn(work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]:
+    """Run `work`, which must not raise, beside this task. Returns the function that cancels it."""
+    if loop := running_loop():
+        return loop.create_task(work()).cancel
+
+    import trio
+
+    scope = trio.CancelScope()
+
+    async def until_cancelled() -> None:
+        with scope:
+            await work()
+
+    trio.lowlevel.spawn_system_task(until_cancelled, context=copy_context())
+    return scope.cancel
+
+
+def begin(awaitable: Awaitable[Any]) -> tuple[Any, Awaitable[Any] | None]:
+    """Run `awaitable` until it would block: gives its result and None, or None and the rest of it to await.
+
+    A timer costs more than a whole admission, so callers set one only for the rest. Trio's timers must enclose
+    the whole call, so there nothing is run.
+    """
+    if running_loop() is None:
+        return None, awaitable
+    steps = awaitable if type(awaitable) is CoroutineType else _as_coroutine(awaitable)
+    try:
+        blocked_on = steps.send(None)
+    except StopIteration as done:
+        return done.value, None
+    return None, _rest(steps, blocked_on)
+
+
+async def _as_coroutine(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+@coroutine
+def _rest(steps: Coroutine[Any, Any, Any], blocked_on: Any) -> Generator[Any, Any, Any]:
+    try:
+        while True:
+            try:
+                woken_with = yield blocked_on
+            except BaseException as error:
+                blocked_on = steps.throw(error)
+            else:
+                blocked_on = steps.send(woken_with)
+    except StopIteration as done:
+        return done.value
+
+
+def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
+    """`asyncio.timeout`, under trio too. AnyIO's would leave LangGraph's parallel tools running."""
+    if running_loop():
+        import asyncio
+
+        return asyncio.timeout(seconds)
+    return _trio_timeout(seconds)
+
+
+@asynccontextmanager
+async def _trio_timeout(seconds: float) -> "AsyncIterator[None]":
+    import trio
+
+    with trio.move_on_after(max(seconds, 0)) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise TimeoutError

@@ -1,0 +1,1 @@
+"""Routes, headers and answers, written once for ASGI and WSGI."""

@@ -1,0 +1,114 @@
+"""The middleware's options, and the part of its work that no protocol changes: whose request is this?"""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import TypedDict
+
+from .. import metrics
+from ..engine import tenant_key
+from ..gate import Gate
+from ..patterns import Pattern, parse_pattern
+from ..policy.flows import ANY_ROUTE, Route
+from ..settings import Duration, as_tuple, optional_function, seconds
+from . import answers
+from .answers import Answer
+from .headers import DEADLINE_HEADERS, readers
+from .router import HEALTH_PATHS, Router
+from .view import RequestView
+
+# A refused request's body is read and dropped up to these bounds. Unread, it can cost the caller the refusal.
+DRAIN_BYTES = 32 * 2**20
+DRAIN_SECONDS = 1.0
+# The slowest upload and download, in bytes a second, that never use up `stall_timeout`.
+UPLOAD_RATE = 1000
+DOWNLOAD_RATE = 32_000
+
+
+class Page(Enum):
+    """Requests that take no slot."""
+
+    EXEMPT = "exempt"
+    METRICS = "metrics"
+
+
+class Options(TypedDict, total=False):
+    classify: Callable[[RequestView], str | None] | None
+    tenant: Callable[[RequestView], object] | None
+    exempt: Iterable[str]
+    metrics_path: str | None
+    status_code: int
+    deadline_headers: Iterable[str]
+    stall_timeout: Duration
+
+
+@dataclass
+class Door:
+    gate: Gate
+    _: KW_ONLY
+    classify: Callable[[RequestView], str | None] | None = None
+    tenant: Callable[[RequestView], object] | None = None
+    exempt: Iterable[str] = HEALTH_PATHS
+    metrics_path: str | None = None
+    status_code: int = 429
+    deadline_headers: Iterable[str] = DEADLINE_HEADERS
+    stall_timeout: Duration = 20
+
+    @classmethod
+    def checked(cls, gate: Gate, options: Options) -> "Door":
+        if unknown := sorted(options.keys() - Options.__optional_keys__):
+            known = ", ".join(sorted(Options.__optional_keys__))
+            raise TypeError(f"{unknown[0]}= is no option of this middleware: use one of {known}")
+        return cls(gate, **options)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.gate, Gate):
+            raise TypeError(f"gate={self.gate!r} is no gate: pass Gate(concurrency=..., routes=[...])")
+        self.engine = self.gate._engine
+        optional_function("classify", self.classify)
+        optional_function("tenant", self.tenant)
+        if self.classify is None and not any(lane.rules.patterns for lane in self.engine.scheduler.pool.lanes):
+            raise ValueError(
+                'the gate would guard nothing: give it routes=["POST /agent"] (or ["*"]), or pass classify='
+            )
+        if self.status_code not in (429, 503):
+            raise ValueError(f"status_code={self.status_code!r} is no refusal: use 429 or 503")
+        names = self.deadline_headers = as_tuple("deadline_headers", self.deadline_headers)
+        if not all(isinstance(name, str) and re.fullmatch(r"\s*[\w-]+\s*", name, re.ASCII) for name in names):
+            raise ValueError(f'deadline_headers={names!r} must list header names, such as "X-Deadline-Ms"')
+        self.readers = readers(names)
+        self.stall_seconds = seconds("stall_timeout", self.stall_timeout, zero=False)
+        self.has_hooks = self.classify is not None or self.tenant is not None
+        self.exempt = as_tuple("exempt", self.exempt)
+        self._pages = [
+            *_patterns("metrics_path", self.metrics_path, Page.METRICS),
+            *_patterns("exempt", self.exempt, Page.EXEMPT),
+        ]
+        self.follow_settings()
+
+    def follow_settings(self) -> None:
+        """Route by the gate's present classes. Drivers call this when `settings` is no longer the gate's."""
+        engine = self.engine
+        settings = engine.settings
+        lanes = engine.scheduler.pool.lanes
+        routes = [(each, engine.route(lane, each.text)) for lane in lanes for each in lane.rules.patterns]
+        self.match = Router[Route | Page](self._pages, routes).match
+        self.settings = settings
+
+    def ask_hooks(self, matched: Route | None, view: RequestView) -> tuple[Route | None, str | None]:
+        """The request's route and tenant. Where `classify` names no class, the routes decide."""
+        class_name = self.classify(view) if self.classify else None
+        if class_name is not None:
+            matched = self.engine.route(self.engine.lane(class_name), matched.name if matched else ANY_ROUTE)
+        return matched, tenant_key(self.tenant(view)) if matched and self.tenant else None
+
+    def page(self, page: Page) -> Answer:
+        return answers.content(metrics.CONTENT_TYPE, metrics.scrape())
+
+
+def _patterns(setting: str, paths: Iterable[str] | None, page: Page) -> list[tuple[Pattern, Route | Page]]:
+    try:
+        return [(parse_pattern(path), page) for path in as_tuple(setting, paths)]
+    except ValueError as error:
+        raise ValueError(str(error).replace("routes:", f"{setting}:", 1)) from None

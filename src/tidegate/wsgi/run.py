@@ -1,0 +1,176 @@
+"""One request inside the app, from the call to `close()`."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import copy_context
+from http import HTTPStatus
+from math import inf
+from time import monotonic
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from ..engine import GateTicket
+from ..shed_log import logger
+from ..wire import answers
+from ..wire.answers import Answer
+from ..wire.door import DOWNLOAD_RATE, Door
+from . import connection, watchdog
+from .upload import Upload, drain
+
+# The runs that occupy one of this process's threads, whichever gate they belong to.
+occupied: set[int] = set()
+
+
+class _Activity:
+    """This process's present stretch of work without a pause."""
+
+    busy_since = -inf
+    last_end = -inf
+
+
+activity = _Activity()
+
+
+class Run:
+    """The response that the server iterates and closes. Closing it frees the slot."""
+
+    ticket: GateTicket | None = None
+    socket: connection.Connection | None = None
+    upload: Upload | None = None
+    computed = False  # the body is in memory, and no work is left for iteration or `close()`
+    _status = ""
+    _replacement: Answer | None = None
+    _body: Iterable[bytes] = ()
+    _close_body: Callable[[], object] | None = None
+    _complete = False
+    _is_file = False
+    _cut_off_at = inf
+
+    def __init__(self, door: Door, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+        self._door = door
+        self._environ = environ
+        self._start_response = start_response
+        # The ticket must be there for streaming generators, and gone for the thread's next request.
+        self.context = copy_context()
+
+    def call(self, app: WSGIApplication) -> Iterable[bytes]:
+        try:
+            body = self.context.run(app, self._environ, self._start)
+        except BaseException as error:
+            answer = self._answer_to(error)
+            self.end()
+            if answer is None:
+                raise
+            return self.answer(answer)
+        if self._replacement:
+            self._close_body = getattr(body, "close", None)
+            self.close()
+            return self.answer(self._replacement)
+        if self.ticket is None:
+            return body
+        if self.computed or type(body) is list:
+            self._complete = True
+            self.end()
+            return body
+        self._close_body = getattr(body, "close", None)
+        if hasattr(body, "filelike") or hasattr(body, "fileno"):
+            return self._lend_file(body)
+        self._body = body
+        return self
+
+    def __iter__(self) -> Iterator[bytes]:
+        run, stall_seconds = self.context.run, self._door.stall_seconds
+        sent = False
+        try:
+            chunks = run(iter, self._body)
+            while (chunk := run(next, chunks, None)) is not None and not self._replacement:
+                sent = True
+                self._cut_off_at = monotonic() + stall_seconds + len(chunk) / DOWNLOAD_RATE
+                yield chunk
+                self._cut_off_at = inf
+        except Exception as error:
+            answer = self._answer_to(error)
+            if answer is None:
+                raise
+            if sent:
+                # The server breaks the connection off, so that half an answer cannot pass for a whole one.
+                self._warn(f"ended a response early: {error!r}")
+                raise
+            yield from self.answer(answer)
+            return
+        if self._replacement:
+            yield from self.answer(self._replacement)
+        else:
+            self._complete = True
+
+    def close(self) -> None:
+        self._cut_off_at = inf
+        close_body, self._close_body = self._close_body, None
+        try:
+            if close_body:
+                self.context.run(close_body)
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        ticket = self.ticket
+        if ticket is not None:
+            self.ticket = None
+            watchdog.watched.pop(id(self), None)
+            occupied.discard(id(self))
+            activity.last_end = monotonic()
+            self._door.engine.finish(ticket, self._complete and self._status < "4")
+
+    def __del__(self) -> None:
+        # Test clients, and some middleware, never call `close()`.
+        if self.ticket is not None:
+            self._door.engine.from_anywhere(self.end)
+
+    def answer(self, answer: Answer) -> list[bytes]:
+        """Respond in the app's place."""
+        if self.socket is not None and self.upload is None:
+            drain(self.socket, self._environ)
+        status = f"{answer.status} {HTTPStatus(answer.status).phrase}"
+        if self._status:
+            self._start_response(status, answer.text_headers(), sys.exc_info())
+        else:
+            self._start_response(status, answer.text_headers())
+        return [] if self._environ["REQUEST_METHOD"] == "HEAD" else [answer.body]
+
+    def check_caller(self, now: float) -> None:
+        if now < self._cut_off_at and (self.upload is None or now < self.upload.cut_off_at):
+            return
+        if self._is_file:
+            # The server sends a file where we cannot see its progress. No work is left, so let it go on slotless.
+            self.end()
+        elif self.socket is not None:
+            self._warn("cut off a slow caller:")
+            connection.cut_off(self.socket)
+            self.socket = None
+
+    def _start(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
+        ticket = self.ticket
+        # Frameworks turn our exception into their own 500 before we can catch it.
+        if ticket and ticket._cut and status.startswith("500") and not self._status and not self.computed:
+            self._replacement = answers.ceiling_reached(ticket.route.lane.name)
+            return len
+        self._status = status
+        return self._start_response(status, headers, exc_info) if exc_info else self._start_response(status, headers)
+
+    def _lend_file(self, body: Any) -> Iterable[bytes]:
+        """Keep the server's own file wrapper, or it could not use sendfile."""
+        self._complete = self._is_file = True
+        self._cut_off_at = monotonic() + self._door.stall_seconds
+        try:
+            body.close = self.close
+        except AttributeError:
+            self._body = body
+            return self
+        return body  # type: ignore[no-any-return]
+
+    def _answer_to(self, error: BaseException) -> Answer | None:
+        return answers.for_error(error, self._door.status_code, self.ticket.route.lane.name if self.ticket else None)
+
+    def _warn(self, event: str) -> None:
+        if ticket := self.ticket:
+            logger.warning("%s class=%r route=%r", event, ticket.route.lane.name, ticket.route.name)

@@ -1,0 +1,93 @@
+"""The request's body, read so that the watchdog can tell a trickle from a slow upload."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import Any
+from wsgiref.types import WSGIEnvironment
+
+from ..wire.door import DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE
+from . import watchdog
+from .connection import Connection, cut_off
+
+
+class Upload:
+    """Stands in for `wsgi.input`."""
+
+    cut_off_at = inf
+    _debt = 0.0  # seconds spent waiting that the bytes received have not paid for
+
+    def __init__(self, stream: Any, stall_seconds: float) -> None:
+        self._stream = stream
+        self._stall_seconds = stall_seconds
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._gather(self._stream.read, size, b"")
+
+    def readline(self, size: int | None = -1) -> bytes:
+        return self._gather(self._stream.readline, size, b"\n")
+
+    def readlines(self, hint: int = -1) -> list[bytes]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.readline, b"")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("read"):  # other ways to read would not be timed
+            raise AttributeError(name)
+        return getattr(self._stream, name)
+
+    def _gather(self, read: Callable[[int], bytes], size: int | None, end: bytes) -> bytes:
+        """Servers block until a read is filled, so ask only for what an honest caller sends in good time."""
+        left = inf if size is None or size < 0 else size
+        most = int(self._stall_seconds * UPLOAD_RATE / 2) + 1
+        pieces = []
+        while left:
+            began = monotonic()
+            self.cut_off_at = began + self._stall_seconds - self._debt
+            try:
+                piece = read(most if most < left else int(left))
+            finally:
+                self.cut_off_at = inf
+            self._debt = max(0.0, self._debt + monotonic() - began - len(piece) / UPLOAD_RATE)
+            pieces.append(piece)
+            left -= len(piece)
+            if not piece or (end and piece.endswith(end)):
+                break
+        return b"".join(pieces)
+
+
+def has_body(environ: WSGIEnvironment) -> bool:
+    """Whether reading the body could block. Waitress has it whole before it calls the app."""
+    announced = environ.get("CONTENT_LENGTH", "") not in ("", "0") or "HTTP_TRANSFER_ENCODING" in environ
+    return announced and "waitress.client_disconnected" not in environ
+
+
+class _Draining:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.until = monotonic() + DRAIN_SECONDS
+
+    def check_caller(self, now: float) -> None:
+        if now >= self.until:
+            cut_off(self._connection, socket.SHUT_RD)
+
+
+def drain(connection: Connection, environ: WSGIEnvironment) -> None:
+    """Drop a refused request's body, within bounds."""
+    # Gunicorn has already told a caller who expects it to go on.
+    if not has_body(environ) or ("HTTP_EXPECT" in environ and "gunicorn.socket" not in environ):
+        return
+    draining = _Draining(connection)
+    watchdog.watch(draining)
+    try:
+        # Each server has its own exceptions for a broken body.
+        with suppress(Exception):
+            left = DRAIN_BYTES
+            while left > 0 and monotonic() < draining.until and (piece := environ["wsgi.input"].read(2**16)):
+                left -= len(piece)
+    finally:
+        del watchdog.watched[id(draining)]
