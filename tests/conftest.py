@@ -1,0 +1,24 @@
+"""In CI a skipped test fails, so that a missing program cannot switch tests off unseen."""
+
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support", "tests.servers")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI", "").lower() == "true":
+        report.outcome = "failed"
+        report.longrepr = f"CI=true allows no skips. {report.longrepr[2]}"
+    return report
