@@ -182,7 +182,9 @@ def _command(name, address, workers, threads, preload):
     if program == "hypercorn":
         return [require(program), "--bind", bind, "--workers", workers, "--worker-class", kind or "asyncio"]
     if program == "gunicorn":
-        own = ["--threads", threads if kind == "gthread" else 1, *(["--preload"] if preload else [])]
+        # The control socket would go in the home directory, shared by every gunicorn.
+        own = ["--no-control-socket", "--threads", threads if kind == "gthread" else 1]
+        own += ["--preload"] if preload else []
         return [require(program), "--bind", bind, "--workers", workers, "--worker-class", kind, *own]
     if program == "waitress":
         assert workers == 1, "waitress has one process"
