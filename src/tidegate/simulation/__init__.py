@@ -1,0 +1,1 @@
+"""The policy that serves requests, driven in virtual time."""

@@ -1,0 +1,113 @@
+"""Callers and a service in virtual time, with a queue between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from random import Random
+
+from ..policy.flows import OFFERED, QUEUED, REFUSED, STARTED, Request, Route
+from ..policy.rules import Rules
+from ..policy.scheduler import Scheduler
+from .outcome import Attempt
+from .traffic import Task
+
+
+class Simulation(ABC):
+    """The service stops a run at its caller's deadline. A subclass decides which attempts run, and when."""
+
+    def __init__(self, stall: tuple[float, float] = (0.0, 0.0)) -> None:
+        self.now = 0.0
+        self._stall = stall  # runs make no progress between these instants
+        self._attempts: list[Attempt] = []
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = count()
+
+    @abstractmethod
+    def arrive(self, attempt: Attempt) -> None:
+        """See to it that `run` or `fail` is called for the attempt, now or later."""
+
+    def play(self, tasks: Sequence[Task]) -> list[Attempt]:
+        for task in tasks:
+            self._advance(task.at)
+            self.now = task.at
+            self._send(task, 1)
+        self._advance(inf)
+        return self._attempts
+
+    def at(self, instant: float, action: Callable[[], object]) -> None:
+        heappush(self._events, (instant, next(self._order), action))
+
+    def run(self, attempt: Attempt, work: float, ended: Callable[[], object]) -> None:
+        stall_from, stall_until = self._stall
+        end = self.now + work
+        if end > stall_from and self.now < stall_until:
+            end += stall_until - max(self.now, stall_from)
+        deadline = attempt.task.deadline_at(attempt.sent)
+        attempt.started, attempt.cut = self.now, end > deadline
+        attempt.busy = min(end, deadline) - self.now
+        self.at(min(end, deadline), partial(self._end_run, attempt, ended))
+
+    def fail(self, attempt: Attempt, reason: str, retry_after: float | None = None) -> None:
+        attempt.ended, attempt.reason = self.now, reason
+        again = attempt.task.next_try(attempt.number, self.now, retry_after)
+        if again is not None:
+            self.at(again, partial(self._send, attempt.task, attempt.number + 1))
+
+    def _advance(self, until: float) -> None:
+        while self._events and self._events[0][0] <= until:
+            self.now, _, action = heappop(self._events)
+            action()
+
+    def _send(self, task: Task, number: int) -> None:
+        attempt = Attempt(task, number, self.now)
+        self._attempts.append(attempt)
+        self.arrive(attempt)
+
+    def _end_run(self, attempt: Attempt, ended: Callable[[], object]) -> None:
+        if attempt.cut:
+            self.fail(attempt, "cut")
+        else:
+            attempt.ended, attempt.on_time = self.now, True
+        ended()
+
+
+class GateSimulation(Simulation):
+    def __init__(self, rules: Rules, *, seed: int = 0, stall: tuple[float, float] = (0.0, 0.0)) -> None:
+        super().__init__(stall)
+        self.scheduler = Scheduler(rules, Random(seed).random)
+        self._lanes = {lane.name: lane for lane in self.scheduler.pool.lanes}
+        self._undecided: dict[Request, Attempt] = {}
+
+    def arrive(self, attempt: Attempt) -> None:
+        task = attempt.task
+        route: Route = self._lanes[task.stream.class_name].route(task.stream.route)
+        request = Request(route, self.now, min(task.deadline_at(attempt.sent), self.now + route.lane.deadline))
+        request.tenant, request.attempt = task.tenant, attempt.number
+        self._undecided[request] = attempt
+        self.scheduler.arrive(request, self.now)
+        if request.state == QUEUED:
+            attempt.predicted_wait = request.estimated_wait
+            self.at(request.start_by, partial(self._wake, request))
+        self._wake(request)
+
+    def _wake(self, request: Request) -> None:
+        self.scheduler.outbox.append(request)
+        self._follow_decisions()
+
+    def _follow_decisions(self) -> None:
+        scheduler = self.scheduler
+        while scheduler.outbox:
+            request = scheduler.outbox.pop()
+            if request.state in (QUEUED, OFFERED):
+                scheduler.resume(request, self.now)
+            if request.state == REFUSED and (attempt := self._undecided.pop(request, None)):
+                self.fail(attempt, request.reason, request.retry_after)
+            elif request.state == STARTED and (attempt := self._undecided.pop(request, None)):
+                self.run(attempt, attempt.task.work, partial(self._finish, request, attempt))
+
+    def _finish(self, request: Request, attempt: Attempt) -> None:
+        self.scheduler.finish(request, not attempt.cut, self.now)
+        self._follow_decisions()

@@ -1,0 +1,1 @@
+"""`make bench`: the gate beside its peers, under overload and on cost."""

@@ -1,0 +1,103 @@
+"""Overload workloads, in seconds of agent time. Load 1.0 is exactly the service's capacity."""
+
+from dataclasses import dataclass
+from random import Random
+from statistics import fmean
+
+from tidegate import RequestClass
+from tidegate.settings import Settings
+from tidegate.simulation.traffic import Stream, draw_tasks, lognormal
+
+DURATION = 3600
+WORKERS = 16
+MAX_WAITS = {"interactive": 30, "background": 300}
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: list
+    workers: int = WORKERS
+    stall: tuple = (0.0, 0.0)
+
+    def tasks(self, seed):
+        return draw_tasks(self.streams, DURATION, seed)
+
+    def rules(self):
+        """The one gate configuration that serves every workload."""
+        classes = [RequestClass(name, max_wait=max_wait) for name, max_wait in MAX_WAITS.items()]
+        return Settings(self.workers, classes=classes).checked()[1]
+
+
+def agent_work(median):
+    return lognormal(median, cap=20)
+
+
+def stream(load, work=None, deadlines=(120,), workers=WORKERS, class_name="interactive", route="ask", **more):
+    """`load` is a number, or steps of (from when, load)."""
+    work = work or agent_work(12)
+    random = Random(0)
+    mean = fmean(work(random) for _ in range(50_000))
+    steps = [(0, load)] if isinstance(load, int | float) else load
+    return Stream([(at, each * workers / mean) for at, each in steps], work, deadlines, class_name, route, **more)
+
+
+def bursts(base, peak, length, every):
+    starts = range(every // 2, DURATION, every)
+    return [(0, base), *(step for start in starts for step in ((start, peak), (start + length, base)))]
+
+
+def surge(base, peak):
+    return [(0, base), (600, peak), (3000, base)]
+
+
+def background(load):
+    return stream(load, agent_work(40), (600,), class_name="background", route="batch", protected=False)
+
+
+# The seven that the headline figures come from.
+STANDARD = {
+    "calm": Workload([stream(bursts(0.5, 2.0, 30, 300))]),
+    "flood": Workload([stream(bursts(0.3, 0.9, 120, 600)), background(surge(0.2, 3.0))]),
+    "slowdown": Workload([stream(bursts(0.6, 2.0, 30, 300), slowdown=(1200, 2400, 4))]),
+    "sustained": Workload([stream(2.5, deadlines=(15, 30, 60, 120, 300))]),
+    "storm": Workload([stream(surge(0.6, 2.0), deadlines=(60,), patient=False)]),
+    "routes": Workload(
+        [stream(0.4, agent_work(3), (30,)), stream(2.0, agent_work(45), (300,), route="research", protected=False)]
+    ),
+    "tenant": Workload(
+        [
+            stream(0.5, tenants=[f"quiet-{n}" for n in range(8)]),
+            stream(surge(0.1, 3.0), tenants=["noisy"], protected=False),
+        ]
+    ),
+}
+
+
+def _two_humps(random):
+    return random.uniform(0.5, 1.5) if random.random() < 0.7 else random.uniform(30, 50)
+
+
+def _pareto(random):
+    return min(5 * random.paretovariate(1.3), 1000)
+
+
+# Other shapes of run time, other pool sizes and other troubles, as a check against tuning to the seven.
+VARIED = {
+    "fixed": Workload([stream(surge(0.7, 2.0), lambda random: 15.0, (30, 60))]),
+    "two-humps": Workload([stream(surge(0.7, 2.0), _two_humps, (60,))]),
+    "pareto": Workload([stream(surge(0.7, 2.0), _pareto)]),
+    "quick": Workload([stream(surge(0.7, 1.5), agent_work(2), (10,))]),
+    "2-workers": Workload([stream(surge(0.6, 2.0), workers=2)], workers=2),
+    "64-workers": Workload([stream(surge(0.7, 1.5), workers=64)], workers=64),
+    "stall": Workload([stream(0.8, deadlines=(120, 900))], stall=(1200, 1800)),
+    "brim": Workload([stream(1.0)]),
+    "spikes": Workload([stream(bursts(0.4, 10.0, 5, 200))]),
+    "many-tenants": Workload([stream(surge(0.7, 2.0), deadlines=(60,), tenants=[str(n) for n in range(5000)])]),
+    "three-way": Workload(
+        [
+            stream(bursts(0.3, 1.2, 60, 400), agent_work(4), (30,)),
+            stream(0.5, agent_work(30), (300,), route="research"),
+            background(1.0),
+        ]
+    ),
+}
