@@ -66,7 +66,6 @@ class Flow:
     rank: Rank | None = None
     filed_waiting = 0
     filed_held = 0
-    filed_work = 0.0
 
     def __init__(self, route: "Route", tenant: str | None) -> None:
         self.route = route
@@ -123,7 +122,7 @@ class Lane:
         self.waiters: OrderedDict[Request, None] = OrderedDict()
         self.backlogged = 0
         self.backlogged_held = 0
-        self.waiting_work = 0.0
+        self.backlogged_routes: set[Route] = set()
         self._claims: list[tuple[Rank, int, Flow]] = []
         self._by_length: dict[int, dict[Flow, None]] = {}
         self._longest = 0
@@ -165,10 +164,8 @@ class Lane:
         if was != waiting:
             self._move(flow, was, waiting)
         held = flow.held if waiting else 0
-        work = waiting * flow.route.run_times.curve.mean
         self.backlogged_held += held - flow.filed_held
-        self.waiting_work = self.waiting_work + work - flow.filed_work if self.backlogged else 0.0
-        flow.filed_waiting, flow.filed_held, flow.filed_work = waiting, held, work
+        flow.filed_waiting, flow.filed_held = waiting, held
 
         head = flow.head()
         # Flows that hold as many slots take turns, or with one slot the longest queue would always win.
@@ -190,6 +187,10 @@ class Lane:
             self._by_length.setdefault(waiting, {})[flow] = None
             self._longest = max(self._longest, waiting)
         self.backlogged += bool(waiting) - bool(was)
+        if flow.route.waiting:
+            self.backlogged_routes.add(flow.route)
+        else:
+            self.backlogged_routes.discard(flow.route)
 
     def _count(self, request: Request, change: int) -> None:
         flow, tally = request.flow, self.tally

@@ -2,7 +2,7 @@
 
 from math import exp, inf, sqrt
 
-from .flows import Flow, Request, Route
+from .flows import Flow, Lane, Request, Route
 from .pool import Pool
 from .run_times import Curve
 
@@ -57,7 +57,7 @@ class Forecast:
         if rivals:
             # Each rival flow is served for as long as it holds no more slots than this one.
             queued = lane.waiting - flow.waiting
-            rival_mean = max(lane.waiting_work - flow.filed_work, 0.0) / queued or mean
+            rival_mean = max(self._queued_work(lane, now) - flow.waiting * mean, 0.0) / queued or mean
             rival_held = (lane.backlogged_held - flow.filed_held) / rivals
             turns = max(0.0, place + (flow.held - rival_held) / 2)
             ahead = min(queued, rivals * turns * (mean / rival_mean if rival_held >= 1 else 1))
@@ -68,12 +68,18 @@ class Forecast:
         for higher in pool.lanes[: lane.rank]:
             if higher.waiting and higher.held < higher.cap:
                 starts += higher.waiting
-                work += higher.waiting_work
+                work += self._queued_work(higher, now)
         wait = _drain_time(starts, work / starts, running_mean, slots)
         if reserved:
             wait = min(wait, place * mean * (rivals + 1) / reserved)
         # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
         return max(wait, (place - 1) * mean / self._share(flow, mean, now)) * self._slowness
+
+    def _queued_work(self, lane: Lane, now: float) -> float:
+        work = 0.0
+        for route in lane.backlogged_routes:
+            work += route.waiting * (self.curve(route, now).mean or self._running_mean)
+        return work
 
     def _share(self, flow: Flow, mean: float, now: float) -> float:
         """The slots that drain `flow`: all that it may use at first, then what it is seen to get."""

@@ -1,0 +1,1 @@
+"""What the gate costs a request, beside other Python limiters."""

@@ -1,0 +1,5 @@
+import asyncio
+
+from .measure import measure, table
+
+print(table(asyncio.run(measure())))

@@ -1,0 +1,183 @@
+"""Times every contender in turn, round after round, so that all of them meet the same machine."""
+
+import asyncio
+import contextvars
+import inspect
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import closing
+from functools import partial
+from statistics import median
+from time import perf_counter
+
+from tidegate import Gate, RequestClass, asgi, metrics, protect, wsgi
+
+from . import peers
+from .queueing import Crowd, bytes_per_waiter
+from .requests import HEADERS, ROUTE, asgi_app, time_asgi, time_wsgi, wsgi_app
+
+COUNT = 400
+MANY_HEADERS = HEADERS | {f"x-extra-{number}": "x" * 100 for number in range(88)}
+
+
+def gate(routes=2, **settings):
+    others = [f"POST /tools{number}/{{id}}/calls" for number in range(routes - 1)]
+    return Gate(8, routes=[*others, ROUTE], name="bench", **settings)
+
+
+def full_gate():
+    """A gate that refuses on its predicted wait, the dearest way."""
+    gate = Gate(1, classes=[RequestClass("a", routes=[ROUTE], service_time=10_000)], name="full")
+    app = asgi.GateMiddleware(lambda *_: asyncio.Event().wait(), gate=gate)
+    return gate, asyncio.create_task(time_asgi(app, 1))
+
+
+def protected(app, gate):
+    protect(app, gate)
+    return app
+
+
+async def time_async_with(slot):
+    began = perf_counter()
+    for _ in range(COUNT):
+        async with slot():
+            pass
+    return (perf_counter() - began) / COUNT
+
+
+def time_with(slot):
+    began = perf_counter()
+    for _ in range(COUNT):
+        with slot():
+            pass
+    return (perf_counter() - began) / COUNT
+
+
+def time_calls(function, count=COUNT):
+    began = perf_counter()
+    for _ in range(count):
+        function()
+    return (perf_counter() - began) / count
+
+
+def time_import(module):
+    code = f"from time import perf_counter as t; began = t(); import {module}; print(t() - began)"
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+
+
+async def in_rounds(timers, rounds):
+    """By name, the median of each timer's results."""
+    results = defaultdict(list)
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            result = contextvars.copy_context().run(timer)
+            results[name].append(await result if inspect.isawaitable(result) else result)
+    return {name: median(each) for name, each in results.items()}
+
+
+async def time_requests(rounds):
+    def on_asgi(app, **more):
+        return partial(time_asgi, app, COUNT, **more)
+
+    def on_wsgi(app, **more):
+        return partial(time_wsgi, app, COUNT, **more)
+
+    def gated_asgi(gate):
+        return asgi.GateMiddleware(asgi_app, gate=gate)
+
+    refusing, holder = full_gate()
+    await asyncio.sleep(0)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as caller,
+        closing(listener.accept()[0]) as accepted,
+    ):
+        on_socket = {"gunicorn.socket": accepted, "before": partial(caller.send, b"x")}
+        timers = {
+            "bare asgi": on_asgi(asgi_app),
+            "bare wsgi": on_wsgi(wsgi_app),
+            "bare starlette": on_asgi(peers.starlette_app()),
+            "bare flask": on_wsgi(peers.flask_app()),
+            "bulklink": partial(time_async_with, peers.bulkhead().slot),
+            "semaphore": on_wsgi(peers.metered_semaphore(wsgi_app)),
+            "slowapi": on_asgi(peers.with_slowapi(peers.starlette_app())),
+            "flask-limiter": on_wsgi(peers.with_flask_limiter(peers.flask_app())),
+            "asgi": on_asgi(gated_asgi(gate())),
+            "asgi, 200 routes": on_asgi(gated_asgi(gate(200))),
+            "asgi, 100 headers": on_asgi(gated_asgi(gate()), headers=MANY_HEADERS),
+            "asgi refusal": on_asgi(gated_asgi(refusing), status=429),
+            "wsgi": on_wsgi(wsgi.GateMiddleware(wsgi_app, gate=gate(), threads=16), **on_socket),
+            "wsgi refusal": on_wsgi(
+                wsgi.GateMiddleware(wsgi_app, gate=refusing, threads=16), status="429 Too Many Requests", **on_socket
+            ),
+            "starlette": on_asgi(protected(peers.starlette_app(), gate())),
+            "flask": on_wsgi(protected(peers.flask_app(), gate())),
+            "async with slot": partial(time_async_with, gate().slot),
+            "with slot": partial(time_with, gate().slot),
+        }
+        seconds = await in_rounds(timers, rounds)
+    holder.cancel()
+    return seconds
+
+
+async def time_queues(rounds):
+    small, large = Crowd(1), Crowd(1000)
+    await small.fill(10)
+    await large.fill(10_000)
+    seconds = await in_rounds({"10": partial(small.time_cycle, 50), "10000": partial(large.time_cycle, 50)}, rounds)
+    await small.close()
+    await large.close()
+    return seconds
+
+
+async def measure(rounds=40):
+    """Rows of (what, microseconds or other figure, target or comparison)."""
+    # Refusals are logged, to a real handler.
+    handler = logging.FileHandler(os.devnull)
+    logging.getLogger("tidegate").addHandler(handler)
+    raw = await time_requests(rounds)
+    queue = await time_queues(rounds)
+    memory = await bytes_per_waiter()
+
+    def added(name, bare):
+        return raw[name] - raw[f"bare {bare}"]
+
+    def row(what, seconds, against=None, reference=None, most=None):
+        ratio = f"{seconds / reference:.2f} of {against}" if against else ""
+        verdict = f"at most {most:g}: {'met' if seconds / reference <= most else 'MISSED'}" if most else ""
+        return what, f"{seconds * 1e6:,.1f} µs", ratio, verdict
+
+    on_asgi, on_wsgi, bulklink = added("asgi", "asgi"), added("wsgi", "wsgi"), raw["bulklink"]
+    semaphore, slowapi = added("semaphore", "wsgi"), added("slowapi", "starlette")
+    flask_limiter = added("flask-limiter", "flask")
+    scraped = gate()
+    return [
+        row("bulklink `slot()`", bulklink),
+        row("semaphore with five meters", semaphore),
+        row("slowapi", slowapi),
+        row("flask-limiter", flask_limiter),
+        row("ASGI, admitted at once", on_asgi, "bulklink", bulklink, 0.5),
+        row("WSGI, admitted at once, on a TCP socket", on_wsgi, "the semaphore", semaphore, 2),
+        row("`protect` on Starlette", added("starlette", "starlette"), "slowapi", slowapi, 0.5),
+        row("`protect` on Flask", added("flask", "flask"), "flask-limiter", flask_limiter, 0.5),
+        row("ASGI refusal, logged", raw["asgi refusal"], "an admission", on_asgi, 3),
+        row("WSGI refusal, logged", raw["wsgi refusal"], "an admission", on_wsgi, 3),
+        row("200 routes", added("asgi, 200 routes", "asgi"), "2 routes", on_asgi, 2),
+        row("100 headers", added("asgi, 100 headers", "asgi"), "12 headers", on_asgi),
+        row("queue, hand-over and cancel: 10 waiters", queue["10"]),
+        row("the same: 10,000 waiters in 1,000 flows", queue["10000"], "10 waiters", queue["10"], 3),
+        ("memory per waiter", f"{memory:,.0f} bytes", "", f"under 4,096: {'met' if memory < 4096 else 'MISSED'}"),
+        row("`async with gate.slot()`", raw["async with slot"], "bulklink", bulklink, 0.5),
+        row("`with gate.slot()`", raw["with slot"], "bulklink", bulklink, 0.5),
+        row("`gate.snapshot()`", time_calls(scraped.snapshot)),
+        row("collecting one gate's metrics", time_calls(lambda: list(metrics.GateCollector(scraped).collect()))),
+        row("`import tidegate`", time_import("tidegate"), "bulklink", time_import("bulklink")),
+    ]
+
+
+def table(rows):
+    return "\n".join(["| path | cost | ratio | target |", "|---|---|---|---|", *(f"| {' | '.join(r)} |" for r in rows)])

@@ -1,0 +1,149 @@
+"""The queue sized in time, and the estimates behind it."""
+
+from random import Random
+
+import pytest
+
+from tidegate import RequestClass
+from tidegate.policy.flows import QUEUED, REFUSED, STARTED
+from tidegate.policy.run_times import RunTimes
+
+from .rig import Rig, queued, reasons
+
+
+def learned(concurrency=2, seconds=0.2, max_wait=2):
+    rig = Rig(concurrency, max_wait=max_wait)
+    rig.learn(seconds)
+    return rig
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_the_queue_holds_what_can_start_in_time_at_any_time_scale(scale):
+    burst = learned(seconds=0.2 * scale, max_wait=2.01 * scale).burst(50)
+    assert queued(burst) == 20
+    assert reasons(burst) == ["wait_too_long"] * 28
+
+
+def test_service_time_is_a_guess_that_measurements_replace():
+    def waiters_after(runs):
+        rig = Rig(1, classes=[RequestClass("a", service_time=15, max_wait=301)])
+        rig.learn(30, times=runs)
+        return queued(rig.burst(50))
+
+    assert (waiters_after(0), waiters_after(5)) == (20, 10)
+
+
+def test_without_evidence_only_the_cap_and_the_timers_apply():
+    rig = Rig(1, max_wait=2, max_waiting=40)
+    burst = rig.burst(50)
+    assert reasons(burst) == ["queue_full"] * 9
+    rig.advance(2)
+    assert reasons(burst[1:41]) == ["wait_too_long"] * 40
+
+
+def test_a_deadline_that_the_wait_would_eat_is_refused_at_the_door():
+    rig = learned(1, seconds=1, max_wait=30)
+    rig.burst(3)
+    assert rig.arrive(deadline=3.5).reason == "deadline_too_close"
+    assert rig.arrive(deadline=4.5).state == QUEUED
+
+
+def test_a_waiter_leaves_when_too_little_of_its_deadline_is_left():
+    rig = learned(1, seconds=1, max_wait=30)
+    rig.arrive()
+    waiter = rig.arrive(deadline=5)
+    rig.advance(3.9)
+    assert waiter.state == QUEUED
+    rig.advance(0.2)
+    assert waiter.reason == "expired"
+
+
+def test_refusals_make_a_flow_keep_more_of_its_deadline():
+    def slack(refusals):
+        rig, random = Rig(1, max_wait=1000), Random(1)
+        for _ in range(200):
+            rig.learn(random.lognormvariate(0, 1), times=1)
+        rig.arrive()
+        rig.burst(refusals, patience=0)
+        return rig.arrive(deadline=30).start_by - rig.now
+
+    assert slack(0) > 28 > slack(200) + 5
+
+
+def test_refusals_leave_the_estimate_alone():
+    rig = learned()
+    rig.burst(10)
+    before = rig.scheduler.outlook(rig.pool.lanes[0], rig.now)
+    rig.burst(200, patience=0)
+    assert rig.scheduler.outlook(rig.pool.lanes[0], rig.now) == before
+
+
+@pytest.mark.parametrize(
+    "poison",
+    [
+        {"seconds": 3600, "times": 1},
+        {"seconds": 0.05, "times": 1000, "complete": False, "deadline": 0.05},
+        {"seconds": 0.001, "times": 1000, "complete": False},
+    ],
+    ids=["an hour-long stream", "tiny deadlines", "quick failures"],
+)
+def test_odd_runs_do_not_bend_the_estimate(poison):
+    rig = learned()
+    rig.learn(**poison)
+    assert queued(rig.burst(50)) in (19, 20)
+
+
+def test_a_stream_that_never_ends_costs_its_own_slot_only():
+    rig = Rig(4, max_wait=2)
+    rig.arrive()
+    rig.learn(0.2)
+    rig.advance(3600)
+    assert 27 <= queued(rig.burst(100)) <= 30
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_stuck_workers_get_new_work_refused_at_the_door(warm):
+    rig = learned() if warm else Rig(2, max_wait=2)
+    rig.burst(2)
+    rig.advance(10)
+    assert reasons(rig.burst(5)) == ["wait_too_long"] * 5
+
+
+def test_the_estimate_follows_a_change_of_pace_within_a_few_runs():
+    rig = Rig(2, max_wait=2.01)
+    rig.learn(0.2, times=250)
+    rig.learn(0.8, times=20)
+    assert queued(rig.burst(50)) == 5
+
+
+def test_a_stalled_route_is_not_locked_out_once_it_recovers():
+    rig = Rig(2, classes=[RequestClass("a"), RequestClass("b")], max_wait=5)
+    rig.learn(600, "a")
+    rig.learn(1, "b")
+    others = rig.burst(4, "b")
+    probe, second = rig.burst(2, "a", deadline=10)
+    assert (probe.state, second.state) == (QUEUED, REFUSED)
+    rig.advance(1)
+    rig.finish(others[0])
+    assert probe.state == STARTED
+
+
+def test_refused_callers_are_spread_out_behind_the_backlog():
+    rig = learned()
+    told = sorted(request.retry_after for request in rig.burst(122) if request.state == REFUSED)
+    assert told[0] >= 2
+    assert max(sum(start <= each < start + 1 for each in told) for start in told) <= 30
+
+
+def test_near_the_cap_the_jitter_goes_downward():
+    rig = learned(1, seconds=500, max_wait=30)
+    told = [request.retry_after for request in rig.burst(101)[1:]]
+    assert 40 <= min(told) < 45 and 55 < max(told) <= 60
+
+
+def test_unfinished_runs_count_as_longer_than_this():
+    times = RunTimes()
+    times.runs.extend([(0.5, True), (1.0, True), (2.0, False), (3.0, True)])
+    times.refit([3.5], None)
+    # Kaplan-Meier by hand: 3/5 are left after 1 s, and half of those after 3 s.
+    assert [times.curve.chance(seconds) for seconds in (0.4, 2.5, 3, 9)] == pytest.approx([0, 0.4, 0.7, 0.7])

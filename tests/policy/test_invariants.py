@@ -1,0 +1,135 @@
+"""What must hold after any sequence of arrivals, wake-ups, hang-ups and finishes."""
+
+from collections import Counter
+from math import inf, isfinite
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from tidegate import Reason, RequestClass
+from tidegate.policy import tally as cells
+from tidegate.policy.flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED
+
+from .rig import Rig
+
+picks = st.integers(0, 50)
+
+
+class PolicyMachine(RuleBasedStateMachine):
+    @initialize(
+        spare=st.integers(1, 3),
+        reserved=st.tuples(st.integers(0, 1), st.integers(0, 1)),
+        cap=st.sampled_from([None, 1, 2]),
+        max_waiting=st.sampled_from([0, 2, 6, 100]),
+        low_max_waiting=st.sampled_from([1, 100]),
+    )
+    def build(self, spare, reserved, cap, max_waiting, low_max_waiting):
+        classes = [
+            RequestClass("high", reserved=reserved[0], max_wait=5),
+            RequestClass("middle", concurrency=cap, service_time=1),
+            RequestClass("low", reserved=reserved[1], max_waiting=low_max_waiting),
+        ]
+        self.rig = Rig(spare + sum(reserved), classes=classes, max_waiting=max_waiting)
+        self.fates = {}
+
+    def pick(self, index, *states):
+        found = [request for request in self.rig.requests if request.state in states]
+        return found[index % len(found) :][:1] if found else []
+
+    @rule(
+        count=st.integers(1, 4),
+        class_name=st.sampled_from(["high", "middle", "low"]),
+        route=st.sampled_from("ab"),
+        tenant=st.sampled_from([None, "x", "y"]),
+        attempt=st.integers(1, 2),
+        deadline=st.sampled_from([inf, inf, 0, 0.5, 4, 60]),
+        patience=st.sampled_from([inf, inf, inf, 0, 1]),
+        crowded=st.sampled_from([False] * 5 + [True]),
+    )
+    def arrive(self, count, class_name, **fields):
+        self.rig.burst(count, class_name, wake=False, **fields)
+
+    @rule(index=picks, complete=st.booleans())
+    def finish(self, index, complete):
+        for request in self.pick(index, STARTED):
+            self.rig.scheduler.finish(request, complete, self.rig.now)
+
+    @rule(index=picks)
+    def finish_again_or_leave_too_late(self, index):
+        for request in self.pick(index, ENDED, REFUSED):
+            self.rig.scheduler.finish(request, True, self.rig.now)
+            self.rig.scheduler.leave(request, Reason.ABANDONED, self.rig.now)
+
+    @rule(index=picks)
+    def hang_up(self, index):
+        for request in self.pick(index, QUEUED, OFFERED):
+            self.rig.scheduler.leave(request, Reason.ABANDONED, self.rig.now)
+
+    @rule(index=picks)
+    def wake_one(self, index):
+        for request in self.pick(index, QUEUED, OFFERED):
+            self.rig.scheduler.resume(request, self.rig.now)
+
+    @rule()
+    def wake_all(self):
+        self.rig.wake()
+
+    @rule(seconds=st.sampled_from([0.01, 0.3, 1, 7]), timers_fire=st.booleans())
+    def pass_time(self, seconds, timers_fire):
+        self.rig.now += seconds
+        if timers_fire:
+            self.rig.advance(0)
+            assert all(request.start_by > self.rig.now for request in self.rig.having(QUEUED))
+
+    def count(self, *states):
+        return Counter(request.route.lane for request in self.rig.requests if request.state in states)
+
+    @invariant()
+    def no_limit_is_passed(self):
+        pool, held, waiting = self.rig.pool, self.count(OFFERED, STARTED), self.count(QUEUED)
+        assert sum(max(held[lane], lane.rules.reserved) for lane in pool.lanes) <= pool.rules.concurrency
+        assert waiting.total() <= pool.rules.max_waiting
+        for lane in pool.lanes:
+            assert lane.held == held[lane] <= (lane.rules.cap or inf)
+            assert lane.waiting == waiting[lane] <= lane.rules.max_waiting
+
+    @invariant()
+    def no_slot_idles_while_eligible_work_waits(self):
+        pool, held = self.rig.pool, self.count(OFFERED, STARTED)
+        for lane in self.count(QUEUED):
+            kept = sum(max(held[other], other.rules.reserved) for other in pool.lanes if other is not lane)
+            assert held[lane] == min(pool.rules.concurrency - kept, lane.rules.cap or inf)
+
+    @invariant()
+    def fates_are_final_and_expired_work_never_starts(self):
+        for request in self.rig.requests:
+            if request.state in (STARTED, ENDED):
+                assert request.started < request.deadline
+                assert self.fates.setdefault(request, "ran") == "ran"
+            elif request.state == REFUSED:
+                assert self.fates.setdefault(request, request.reason) == request.reason
+                assert 0 <= request.retry_after <= 60 and isfinite(request.estimated_wait)
+            else:
+                assert request not in self.fates
+
+    def teardown(self):
+        if not hasattr(self, "rig"):
+            return
+        rig = self.rig
+        rig.wake()
+        rig.serve_all()
+        assert {request.state for request in rig.requests} <= {ENDED, REFUSED}
+        assert (rig.pool.held, rig.pool.waiting, rig.pool.holding) == (0, 0, set())
+        ended, refused = self.count(ENDED), self.count(REFUSED)
+        for lane in rig.pool.lanes:
+            tally = lane.tally
+            assert tally[cells.RUNNING] == tally[cells.WAITING] == tally[cells.WAITING_RETRIES] == 0
+            assert lane.backlogged == lane.backlogged_held == 0
+            assert sum(tally[cells.WAITS :][: cells.BUCKETS]) == ended[lane]
+            assert sum(tally[cells.SERVICES :][: cells.BUCKETS]) == ended[lane]
+            assert sum(tally[cell] for cell in cells.SHED.values()) == refused[lane]
+
+
+TestPolicy = PolicyMachine.TestCase
+TestPolicy.settings = settings(max_examples=120, stateful_step_count=50, derandomize=True, deadline=None)
