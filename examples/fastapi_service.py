@@ -1,0 +1,48 @@
+"""Chat and batch work share four slots. Chat goes first, and one slot is always kept for it.
+
+uvicorn --app-dir examples fastapi_service:app
+curl -i localhost:8000/chat -H 'X-Deadline-Ms: 5000' --json '{"prompt": "hello"}'
+"""
+
+import asyncio
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from tidegate import Gate, RequestClass, current_ticket, protect
+
+gate = Gate(
+    concurrency=4,
+    classes=[
+        RequestClass("chat", routes=["POST /chat"], max_wait=2, deadline=30, reserved=1),
+        RequestClass("batch", routes=["POST /reports/{topic}"], max_wait=60, deadline=300),
+    ],
+)
+app = FastAPI()
+protect(app, gate, metrics_path="/metrics")
+
+
+class Question(BaseModel):
+    prompt: str
+
+
+async def run_agent(prompt: str, steps: int) -> str:
+    await asyncio.sleep(0.1 * steps)  # stands in for model and tool calls
+    return f"{prompt}: done in {steps} steps"
+
+
+@app.post("/chat")
+async def chat(question: Question) -> dict[str, str]:
+    async with current_ticket().ceiling():  # cancels the run at the deadline, and answers 504
+        return {"answer": await run_agent(question.prompt, steps=3)}
+
+
+@app.post("/reports/{topic}")
+async def report(topic: str) -> dict[str, str]:
+    async with current_ticket().ceiling():
+        return {"report": await run_agent(topic, steps=20)}
+
+
+@app.get("/health")
+async def health() -> dict[str, bool]:
+    return {"ok": True}
