@@ -1,0 +1,63 @@
+"""Replays summed up: the figures, and what shows whether to trust them."""
+
+from collections import Counter
+from itertools import accumulate
+from typing import NamedTuple
+
+from tidegate.simulation.outcome import Figures, figures
+
+from ..simulated import mean_figures
+
+
+class Lag(NamedTuple):
+    """Real milliseconds."""
+
+    median: float
+    p99: float
+    worst: float
+
+
+class Result(NamedTuple):
+    figures: Figures
+    outcomes: dict  # attempts, by how they ended
+    degraded: int  # tasks answered on time by a cheap run
+    most_busy: int  # workers at once; more than the pool would be an unfair advantage
+    caller_lag: Lag
+    service_lag: Lag
+
+
+class Results(NamedTuple):
+    seed: int
+    speed: float
+    labels: dict  # by contender
+    workloads: dict  # by workload and then by contender, a Result
+
+    def figures(self, contender):
+        return {name: row[contender].figures for name, row in self.workloads.items()}
+
+    def mean(self, contender):
+        return mean_figures(self.figures(contender).values())
+
+
+def sum_up(replay):
+    runs = [each for each in replay.attempts if each.started is not None]
+    changes = sorted(change for each in runs for change in ((each.started, 1), (each.started + each.busy, -1)))
+    return Result(
+        figures=figures(replay.attempts),
+        outcomes=dict(Counter(each.reason or "on time" for each in replay.attempts)),
+        degraded=sum(each.degraded and each.on_time for each in runs),
+        most_busy=max(accumulate(step for _, step in changes), default=0),
+        caller_lag=_lag(replay.caller_lags),
+        service_lag=_lag(replay.service_lags),
+    )
+
+
+def plain(value):
+    """`value` with its records as dictionaries, for JSON."""
+    fields = value._asdict() if hasattr(value, "_asdict") else value
+    return {name: plain(each) for name, each in fields.items()} if isinstance(fields, dict) else value
+
+
+def _lag(seconds):
+    ordered = sorted(seconds) or [0.0]
+    return Lag(*(ordered[round(share * (len(ordered) - 1))] * 1000 for share in (0.5, 0.99, 1)))

@@ -1,0 +1,65 @@
+"""The results as Markdown."""
+
+from ..simulated import cell
+from .callers import BROKEN
+from .targets import targets
+
+# Seconds of agent time. A second is a third of the shortest median run in the standard workloads.
+_TOLERATED_LAG = 1.0
+
+
+def markdown(results):
+    sections = [_figures(results), _targets(results), _lags(results)]
+    return "\n\n".join("\n".join(section) for section in sections) + "\n"
+
+
+def _figures(results):
+    yield f"Seed {results.seed}, replayed {results.speed:g} times faster."
+    yield "Each cell is tasks on time / missed % / waste % / seconds to a no.\n"
+    rows = [[name, *(cell(each.figures) for each in row.values())] for name, row in results.workloads.items()]
+    means = ["mean", *(cell(results.mean(contender)) for contender in results.labels)]
+    yield from _table(["workload", *results.labels.values()], [*rows, means])
+
+
+def _targets(results):
+    rows = [
+        [
+            each.figure,
+            f"{'at most' if each.at_most else 'at least'} {_ratio(each.bound, each)} of {each.against}",
+            _ratio(each.ratio, each),
+            "yes" if each.met else "**no**",
+        ]
+        for each in targets(results)
+    ]
+    if not rows:
+        return ["The targets need tidegate and both HAProxy tunings on every standard workload."]
+    return _table(["figure", "target", "measured", "met"], rows)
+
+
+def _ratio(ratio, target):
+    return f"1/{1 / ratio:.3g}" if target.at_most and 0 < ratio < 1 else f"{ratio * 100:.4g}%"
+
+
+def _lags(results):
+    tolerated = _TOLERATED_LAG / results.speed * 1000
+    yield "Lag in real milliseconds (median / 99th percentile / worst), each for the contender that had most."
+    yield f"A run is disturbed if a 99th percentile passes {tolerated:g} ms or a connection breaks.\n"
+    rows = []
+    for name, row in results.workloads.items():
+        callers = _worst(each.caller_lag for each in row.values())
+        service = _worst(each.service_lag for each in row.values())
+        broken = sum(each.outcomes.get(BROKEN, 0) for each in row.values())
+        verdict = "**disturbed**" if broken or max(callers.p99, service.p99) > tolerated else "steady"
+        lags = [" / ".join(f"{each:.1f}" for each in lag) for lag in (callers, service)]
+        rows.append([name, *lags, broken, max(each.most_busy for each in row.values()), verdict])
+    yield from _table(["workload", "callers", "service", "broken connections", "most workers busy", "run"], rows)
+
+
+def _worst(lags):
+    first, *others = lags
+    return first._make(map(max, zip(first, *others, strict=True)))
+
+
+def _table(heads, rows):
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (heads, *rows)]
+    return [lines[0], "|---" * len(heads) + "|", *lines[1:]]
