@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from http import HTTPMethod
 from typing import NamedTuple
 
 _PARAMETER = re.compile(
@@ -9,6 +10,7 @@ _PARAMETER = re.compile(
 )
 _METHODS_THEN_PATH = re.compile(r"((?:[A-Za-z-]+[\s,|]+)*)([/*].*)")
 _METHOD = re.compile(r"[A-Z-]+")
+_KNOWN_METHODS = {*HTTPMethod, *"QUERY PURGE PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH".split()}
 _TYPED = {
     "int": r"-?\d++\Z",
     "float": r"-?\d++(\.\d++)?\Z",
@@ -32,6 +34,12 @@ def parse_pattern(route: str) -> Pattern:
     if not found:
         raise ValueError(f'routes: {route!r} is no route: write "/path", "POST /path" or "*", with the leading slash')
     methods, path = frozenset(_METHOD.findall(found[1].upper())), found[2]
+    if unknown := sorted(methods - _KNOWN_METHODS):
+        raise ValueError(
+            f"routes: {unknown[0]} in {route!r} is no method: write GET, POST or the like, or none for all"
+        )
+    if re.search(r"[\s,]/", path):
+        raise ValueError(f'routes: {route!r} is more than one route: give a list, such as ["POST /a", "POST /b"]')
     text = f"{','.join(sorted(methods))} {path.rstrip('/') or '/'}".lstrip()
     if path in ("*", "/*"):
         return Pattern(text, methods, (), _glob(_MANY_SEGMENTS))
@@ -45,7 +53,8 @@ def parse_pattern(route: str) -> Pattern:
     for index, part in enumerate(parts):
         marked = _PARAMETER.sub(_mark, part)
         if _MANY_SEGMENTS in marked:
-            return Pattern(text, methods, tuple(segments), _glob(_PARAMETER.sub(_mark, "/".join(parts[index:]))))
+            rest = _open_end(_PARAMETER.sub(_mark, "/".join(parts[index:])), at_root=not segments)
+            return Pattern(text, methods, tuple(segments), rest)
         if whole := _PARAMETER.fullmatch(part):
             typed = _TYPED.get(_converter(whole))
             segments.append(re.compile(typed) if typed else None)
@@ -60,6 +69,15 @@ def _converter(parameter: re.Match[str]) -> str:
 
 def _mark(parameter: re.Match[str]) -> str:
     return _MANY_SEGMENTS if _converter(parameter) == "path" else _ONE_SEGMENT
+
+
+def _open_end(marked: str, *, at_root: bool) -> re.Pattern[str]:
+    """Paths are matched without their outer slashes, so an empty `{rest:path}` at either end takes its slash along."""
+    marked = re.sub(f"{_MANY_SEGMENTS}(/{_MANY_SEGMENTS})+", _MANY_SEGMENTS, marked)
+    forms = {marked, marked.removesuffix(f"/{_MANY_SEGMENTS}")}
+    if at_root:
+        forms |= {form.removeprefix(f"{_MANY_SEGMENTS}/") for form in forms}
+    return re.compile("|".join(_glob(form).pattern for form in sorted(forms)))
 
 
 def _glob(marked: str) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """What users configure, checked when they write it."""
 
+import inspect
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -59,6 +60,8 @@ class Settings:
         """These settings with their iterables read, and the policy's rules for them."""
         if self.routes is not None and self.classes is not None:
             raise ValueError("routes and classes exclude each other: move the routes into a RequestClass")
+        if isinstance(self.classes, set | frozenset):
+            raise TypeError("classes is a set, which has no order: give a list, highest first")
         routes = None if self.routes is None else as_tuple("routes", self.routes)
         given = None if self.classes is None else as_tuple("classes", self.classes)
         classes = (RequestClass("default", routes=routes),) if given is None else given
@@ -115,11 +118,21 @@ def as_tuple(setting: str, values: Iterable[_T] | None) -> tuple[_T, ...]:
 
 
 def optional_function(setting: str, value: _T) -> _T:
-    import inspect
-
-    if value is not None and (not callable(value) or inspect.iscoroutinefunction(value)):
+    if value is not None and not _is_plain_function_of_one(value):
         raise TypeError(f"{setting}={value!r} must be a plain function of one argument, not `async def`")
     return value
+
+
+def _is_plain_function_of_one(value: object) -> bool:
+    if not callable(value) or inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__):
+        return False
+    try:
+        inspect.signature(value, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-ins have no signature
+        pass
+    return True
 
 
 def _flag(setting: str, value: object) -> bool:

@@ -43,7 +43,11 @@ def content(content_type: str, body: bytes, status: int = 200) -> Answer:
 
 def for_ticket(ticket: GateTicket, status: int) -> Answer:
     """The answer to a shed request."""
-    if ticket.deadline_source and ticket.deadline <= ticket.arrived + ticket.backlog:
+    if (
+        ticket.reason is Reason.EXPIRED
+        and ticket.deadline_source
+        and ticket.deadline <= ticket.arrived + ticket.backlog
+    ):
         return final(408, Reason.EXPIRED, "The request's deadline had passed on arrival.", ticket.route.lane.name)
     return _refusal(status, ticket.reason, ticket.route.lane.name, ticket.retry_after, ticket.estimated_wait)
 
@@ -75,11 +79,11 @@ def final(status: int, reason: Reason | None, detail: str, class_name: str | Non
 
 
 def _refusal(status: int, reason: Reason, class_name: str | None, retry_after: float, wait: float) -> Answer:
-    milliseconds = ceil(min(retry_after, LONGEST_RETRY_AFTER) * 1000) or 1
+    milliseconds = ceil(min(retry_after, LONGEST_RETRY_AFTER) * 1000 - 1e-6) or 1
     body = b'%b, "retry_after": %d.%03d, "estimated_wait": %.3f}' % (
         _problem(status, reason, _DETAILS[reason], class_name),
         *divmod(milliseconds, 1000),
-        min(wait, 1e12),
+        wait if wait < 1e12 else 1e12,  # JSON has no infinity or NaN
     )
     headers = [
         _PROBLEM,

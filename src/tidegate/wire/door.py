@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
+from itertools import product
 from typing import TypedDict
 
 from .. import metrics
@@ -72,7 +73,7 @@ class Door:
             raise ValueError(
                 'the gate would guard nothing: give it routes=["POST /agent"] (or ["*"]), or pass classify='
             )
-        if self.status_code not in (429, 503):
+        if not isinstance(self.status_code, int) or self.status_code not in (429, 503):
             raise ValueError(f"status_code={self.status_code!r} is no refusal: use 429 or 503")
         names = self.deadline_headers = as_tuple("deadline_headers", self.deadline_headers)
         if not all(isinstance(name, str) and re.fullmatch(r"\s*[\w-]+\s*", name, re.ASCII) for name in names):
@@ -82,9 +83,10 @@ class Door:
         self.has_hooks = self.classify is not None or self.tenant is not None
         self.exempt = as_tuple("exempt", self.exempt)
         self._pages = [
-            *_patterns("metrics_path", self.metrics_path, Page.METRICS),
+            *_own_page("metrics_path", self.metrics_path, Page.METRICS),
             *_patterns("exempt", self.exempt, Page.EXEMPT),
         ]
+        self._check_routes_can_match()
         self.follow_settings()
 
     def follow_settings(self) -> None:
@@ -105,6 +107,33 @@ class Door:
 
     def page(self, page: Page) -> Answer:
         return answers.content(metrics.CONTENT_TYPE, metrics.scrape())
+
+    def _check_routes_can_match(self) -> None:
+        routes = [each for lane in self.engine.scheduler.pool.lanes for each in lane.rules.patterns]
+        for (free, page), route in product(self._pages, routes):
+            if _hides(free, route):
+                setting = "exempt" if page is Page.EXEMPT else "metrics_path"
+                raise ValueError(
+                    f"routes: {route.text!r} would never be gated, as {setting} has {free.text!r}: "
+                    f"drop the route or change {setting}="
+                )
+
+
+def _hides(free: Pattern, route: Pattern) -> bool:
+    """Whether `free` plainly takes every request that `route` would."""
+    if free.methods and not (route.methods and route.methods <= free.methods):
+        return False
+    if free.rest and free.rest.match(""):
+        return route.segments[: len(free.segments)] == free.segments
+    return (free.segments, free.rest) == (route.segments, route.rest)
+
+
+def _own_page(setting: str, path: object, page: Page) -> list[tuple[Pattern, Route | Page]]:
+    if path is None:
+        return []
+    if not isinstance(path, str) or not re.fullmatch(r"/[^\s*{<]*", path.strip()):
+        raise ValueError(f'{setting}={path!r} is no path: give one such as "/{page.value}", or None')
+    return _patterns(setting, path, page)
 
 
 def _patterns(setting: str, paths: Iterable[str] | None, page: Page) -> list[tuple[Pattern, Route | Page]]:

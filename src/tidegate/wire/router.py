@@ -11,7 +11,7 @@ HEALTH_PATHS = ("/health", "/healthz", "/livez", "/readyz", "/metrics")
 _T = TypeVar("_T")
 _Check = Callable[[list[str]], bool]
 # The next node by literal segment, the next node for any other, and by method what a path that ends here may be.
-_Node = tuple[dict[str, "_Node[_T]"], "_Node[_T] | None", dict[str, list[tuple[_Check | None, _T]]]]
+_Node = tuple[dict[str, "_Node[_T] | None"], "_Node[_T] | None", dict[str, list[tuple[_Check | None, _T]]]]
 
 
 class Router(Generic[_T]):
@@ -22,8 +22,10 @@ class Router(Generic[_T]):
         self._root = self._node(entries, 0)
 
     def match(self, method: str, path: str) -> _T | None:
-        # Werkzeug ignores extra leading slashes, and Starlette a trailing newline.
-        parts = path.strip("/\n").split("/", self._depth)
+        if "\n" in path and path[-1] == "\n":
+            return self._match_line(method, path)
+        # Werkzeug ignores extra leading slashes.
+        parts = path.strip("/").split("/", self._depth)
         node: _Node[_T] | None = self._root
         for part in parts:
             if node is None:
@@ -36,22 +38,34 @@ class Router(Generic[_T]):
                     return target
         return None
 
+    def _match_line(self, method: str, path: str) -> _T | None:
+        """Starlette ignores a last newline, unless a parameter takes it for its value."""
+        kept, dropped = path + "/", path[:-1] + "/"
+        likely, other = (kept, dropped) if path.endswith("/\n") else (dropped, kept)
+        return self.match(method, likely) or self.match(method, other)
+
     def _node(self, entries: list[tuple[Pattern, _T]], depth: int) -> "_Node[_T] | None":
         if not entries or depth > self._depth + 1:
             return None
+        if all(pattern.rest and len(pattern.segments) <= depth for pattern, _ in entries):
+            # Only open ends are left, so no further segment needs a branch of its own.
+            return {}, self._node(entries, depth + 1), _ends(entries)
 
         def after(part: str | None) -> "_Node[_T] | None":
             return self._node([entry for entry in entries if _passes(entry[0], depth, part)], depth + 1)
 
         segments = [pattern.segments[depth] for pattern, _ in entries if depth < len(pattern.segments)]
-        literals = {segment for segment in segments if isinstance(segment, str)}
+        literals = {"", *(segment for segment in segments if isinstance(segment, str))}
         ending = [entry for entry in entries if len(entry[0].segments) <= depth]
-        methods = {"", "HEAD"}.union(*(pattern.methods for pattern, _ in ending))
-        ends = {
-            method: [(_check(pattern), target) for pattern, target in ending if _takes(pattern, method)]
-            for method in methods
-        }
-        return {part: node for part in literals if (node := after(part))}, after(None), ends
+        return {part: after(part) for part in literals}, after(None), _ends(ending)
+
+
+def _ends(entries: list[tuple[Pattern, _T]]) -> dict[str, list[tuple[_Check | None, _T]]]:
+    methods = {"", "HEAD"}.union(*(pattern.methods for pattern, _ in entries))
+    return {
+        method: [(_check(pattern), target) for pattern, target in entries if _takes(pattern, method)]
+        for method in methods
+    }
 
 
 def _generality(pattern: Pattern) -> tuple[list[int], bool, bool]:
@@ -68,19 +82,19 @@ def _passes(pattern: Pattern, depth: int, part: str | None) -> bool:
     if depth >= len(pattern.segments):
         return pattern.rest is not None
     segment = pattern.segments[depth]
-    return segment == part or not isinstance(segment, str)
+    # An empty segment is no value for a parameter.
+    return segment == part if isinstance(segment, str) else part != ""
 
 
 def _check(pattern: Pattern) -> _Check | None:
     """What is left to test once the literal segments have matched."""
     typed = any(segment and not isinstance(segment, str) for segment in pattern.segments)
     bounded_rest = pattern.rest is not None and not pattern.rest.match("")
-    # The root path is one empty segment, which is no value for a parameter.
-    return partial(_fits, pattern) if typed or bounded_rest or pattern.segments == (None,) else None
+    return partial(_fits, pattern) if typed or bounded_rest else None
 
 
 def _fits(pattern: Pattern, parts: list[str]) -> bool:
     for segment, part in zip(pattern.segments, parts, strict=False):
-        if not isinstance(segment, str) and not (segment.match(part) if segment else part):
+        if segment and not isinstance(segment, str) and not segment.match(part):
             return False
     return pattern.rest is None or bool(pattern.rest.match("/".join(parts[len(pattern.segments) :])))
