@@ -1,0 +1,43 @@
+"""The examples, on the servers that their docstrings name."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.servers import ROOT, serve, until
+
+EXAMPLES = {"fastapi_service": "uvicorn", "flask_service": "gunicorn-gthread"}
+QUESTION = {"prompt": "hello"}
+
+
+@pytest.fixture(scope="module", params=EXAMPLES)
+def client(request):
+    name = request.param
+    with serve(EXAMPLES[name], f"{name}:app", threads=16, cwd=ROOT / "examples") as server, server.client() as client:
+        yield client
+
+
+def gauge(client, name, class_name):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = [sample for family in families if family.name == name for sample in family.samples]
+    return sum(sample.value for sample in samples if sample.labels["class"] == class_name)
+
+
+def test_chat(client):
+    response = client.post("/chat", json=QUESTION, headers={"X-Deadline-Ms": "20000"})
+    assert response.json() == {"answer": "hello: done in 3 steps"}
+
+
+def test_a_run_stops_at_its_deadline(client):
+    assert client.post("/reports/tides", headers={"X-Deadline-Ms": "1000"}).status_code == 504
+
+
+def test_chat_is_served_while_batch_work_queues(client):
+    with ThreadPoolExecutor(4) as threads:
+        reports = [threads.submit(client.post, "/reports/tides") for _ in range(4)]
+        until(lambda: gauge(client, "tidegate_waiting", "batch") == 1)
+        assert gauge(client, "tidegate_in_flight", "batch") == 3
+        assert client.post("/chat", json=QUESTION).status_code == 200
+        assert client.get("/health").json() == {"ok": True}
+    assert [report.result().json() for report in reports] == [{"report": "tides: done in 20 steps"}] * 4
