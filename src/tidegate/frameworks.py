@@ -71,7 +71,6 @@ def _protect_flask(app: Any, gate: Gate, threads: int | None, options: "Options"
     from .wire import answers
     from .wsgi import GateMiddleware
     from .wsgi.run import Run
-    from .wsgi.upload import drain
 
     middleware = GateMiddleware(app.wsgi_app, gate=gate, threads=threads, **options)
     door, dispatch, key = middleware._door, app.dispatch_request, f"tidegate.run.{id(gate)}"
@@ -90,20 +89,21 @@ def _protect_flask(app: Any, gate: Gate, threads: int | None, options: "Options"
         run = environ.get(key)
         if run is not None:
             if answer := middleware._admit(run, environ):
-                if run.socket is not None:
-                    drain(run.socket, environ)
                 return respond(answer)
             if run.ticket is not None:
                 CURRENT.set(run.ticket)
         try:
             return dispatch(*args)
-        except ExceptionGroup as group:
-            if answer := answers.for_error(group, door.status_code):
+        except Exception as error:
+            # Flask finds no handler for these by their type.
+            if run and (run.stalled or isinstance(error, ExceptionGroup)) and (answer := run.answer_to(error)):
                 return respond(answer)
             raise
 
     def respond(answer: "Answer | None") -> Any:
         assert answer is not None
+        if run := request.environ.get(key):
+            run.drain()
         return app.response_class(answer.body, answer.status, answer.text_headers())
 
     def note_if_computed(sender: object, response: Any, **extra: object) -> None:

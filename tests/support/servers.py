@@ -22,8 +22,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ASGI = ("uvicorn", "hypercorn", "hypercorn-trio", "granian")
 WSGI = ("gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "waitress", "uwsgi")
-# Only a failing test waits this long.
-PATIENCE = 30
+# Only a failing test waits this long, in seconds. Lower it to see failures sooner.
+PATIENCE = float(os.environ.get("TIDEGATE_TEST_PATIENCE", 30))
 
 _HOW_TO_GET = {
     "curl": "apt-get install curl",

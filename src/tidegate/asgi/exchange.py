@@ -7,6 +7,7 @@ from time import monotonic
 
 from .. import waking
 from ..engine import GateTicket
+from ..errors import DeadlineExceeded, Overloaded
 from ..wire import answers
 from ..wire.answers import Answer
 from ..wire.door import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Door
@@ -53,19 +54,23 @@ class Exchange:
                 self.replacement = self._in_place_of(status)
                 if self.replacement:
                     return
+                # An error handler is answering for us.
+                if not self._uploaded and isinstance(sys.exception(), Overloaded | DeadlineExceeded):
+                    await self._drain()
             self.status = status
-            await self._sink(message)
+            # Even this can block, behind an earlier response that the caller has not read.
+            _, rest = waking.begin(self._sink(message))
+            if rest is not None:
+                await self._send_slowly(rest, 0, last=False)
         elif not self.replacement:
             if self.stalled:
                 raise BrokenPipeError("the caller was too slow")
             last = not message.get("more_body")
             size = len(message.get("body", b""))
-            if last and self._uploaded and size < 2**16 and not self._sent:
-                await self._sink(message)
-            else:
-                _, rest = waking.begin(self._sink(message))
-                if rest is not None:
-                    await self._send_slowly(rest, size, last)
+            _, rest = waking.begin(self._sink(message))
+            if rest is not None:
+                await self._send_slowly(rest, size, last)
+            if not last:
                 self._sent += 1
                 self._last_chunk = size
             self.complete = last
@@ -112,7 +117,7 @@ class Exchange:
         stop_reading = waking.spawn(self._discard_quietly) if unread else None
         try:
             async with waking.timeout(self._door.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
-                await rest
+                await (rest if waking.running_loop() else _in_own_task(rest))
         except TimeoutError:
             self.stalled = True
             raise BrokenPipeError("the caller stopped reading") from None
@@ -147,3 +152,29 @@ class Exchange:
             if name in (b"content-length", b"transfer-encoding"):
                 return bool(value != b"0")
         return bool(self._scope.get("http_version", "1.1") >= "2" and self._scope["method"] not in ("GET", "HEAD"))
+
+
+async def _in_own_task(sending: Awaitable[None]) -> None:
+    """Under trio, hypercorn shields its writes, so that only a wait for one can be given up."""
+    errors: list[Exception] = []
+    done = False
+    alarm = waking.async_alarm()
+
+    async def send() -> None:
+        nonlocal done
+        try:
+            await sending
+        except Exception as error:
+            errors.append(error)
+        finally:
+            done = True
+            alarm.ring()
+
+    cancel = waking.spawn(send)
+    try:
+        while not done:
+            await alarm.sleep(3600)
+    finally:
+        cancel()
+    if errors:
+        raise errors.pop()

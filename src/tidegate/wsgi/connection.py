@@ -43,16 +43,16 @@ def backlog_age(connection: Connection) -> float | None:
         return None
 
 
-def proxy_age(request_start: str) -> float:
+def proxy_age(request_start: str) -> float | None:
     """Seconds since a proxy stamped `X-Request-Start`, in seconds, milliseconds or microseconds."""
     try:
         stamp = float(request_start[:40].split(",")[0].strip().removeprefix("t="))
     except ValueError:
-        return 0.0
+        return None
     for per_second in (1, 1e3, 1e6):
         if 1e9 < stamp / per_second < 1e11:
             return max(0.0, time.time() - stamp / per_second)
-    return 0.0
+    return None
 
 
 def caller_left(connection: Connection) -> bool:
@@ -69,14 +69,19 @@ def caller_left(connection: Connection) -> bool:
 
 def cut_off(connection: Connection, how: int = socket.SHUT_RDWR) -> None:
     """End any read or write that is blocked on the caller."""
-    with suppress(OSError, ValueError):
-        descriptor = connection if isinstance(connection, int) else connection.fileno()
-        with _borrowed(descriptor) as borrowed:
-            borrowed.shutdown(how)
+    with suppress(OSError, ValueError), _borrowed(connection) as borrowed:
+        borrowed.shutdown(how)
+
+
+def reset_on_close(connection: Connection) -> None:
+    """Where only the connection's end marks the response's, this is the one way to say that it is incomplete."""
+    with suppress(OSError, ValueError), _borrowed(connection) as borrowed:
+        borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 @contextmanager
-def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+def _borrowed(connection: Connection) -> Iterator[socket.socket]:
+    descriptor = connection if isinstance(connection, int) else connection.fileno()
     borrowed = native.original("_socket", "socket")(socket.AF_INET, socket.SOCK_STREAM, 0, descriptor)
     try:
         yield borrowed

@@ -128,12 +128,16 @@ class GateMiddleware:
 
     def _age_by_proxy(self, environ: WSGIEnvironment, now: float) -> float:
         """The header can be forged or come from a wrong clock, so believe only as much as we have been busy."""
-        if not occupied and now - activity.last_end > _IDLE:
+        idle = not occupied and now - activity.last_end > _IDLE
+        if idle:
             activity.busy_since = now
         request_start = environ.get("HTTP_X_REQUEST_START")
-        if request_start is None or now == activity.busy_since:
+        age = None if request_start is None else connection.proxy_age(request_start)
+        if age is None:
             return 0.0
-        return min(connection.proxy_age(request_start), now - activity.busy_since + _IDLE)
+        if idle or age < activity.least_stamp_age:
+            activity.least_stamp_age = age
+        return min(age - activity.least_stamp_age, now - activity.busy_since + _IDLE)
 
     def _learn_threads(self, environ: WSGIEnvironment) -> float:
         threads = self._given_threads or count_threads(environ)

@@ -1,10 +1,12 @@
 """One request inside the app, from the call to `close()`."""
 
+import errno
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from http import HTTPStatus
 from math import inf
+from socket import SHUT_RD
 from time import monotonic
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -26,6 +28,7 @@ class _Activity:
 
     busy_since = -inf
     last_end = -inf
+    least_stamp_age = 0.0  # of its requests by the proxy's clock, which is how far that clock can be behind
 
 
 activity = _Activity()
@@ -38,6 +41,7 @@ class Run:
     socket: connection.Connection | None = None
     upload: Upload | None = None
     computed = False  # the body is in memory, and no work is left for iteration or `close()`
+    stalled = False  # the request's body came too slowly, and has been cut off
     _status = ""
     _replacement: Answer | None = None
     _body: Iterable[bytes] = ()
@@ -57,21 +61,21 @@ class Run:
         try:
             body = self.context.run(app, self._environ, self._start)
         except BaseException as error:
-            answer = self._answer_to(error)
+            answer = self.answer_to(error)
             self.end()
             if answer is None:
                 raise
             return self.answer(answer)
         if self._replacement:
             self._close_body = getattr(body, "close", None)
-            self.close()
+            self._close()
             return self.answer(self._replacement)
         if self.ticket is None:
-            return body
+            return self._then_close(body) if self.stalled else body
         if self.computed or type(body) is list:
             self._complete = True
             self.end()
-            return body
+            return self._then_close(body) if self.stalled else body
         self._close_body = getattr(body, "close", None)
         if hasattr(body, "filelike") or hasattr(body, "fileno"):
             return self._lend_file(body)
@@ -89,12 +93,14 @@ class Run:
                 yield chunk
                 self._cut_off_at = inf
         except Exception as error:
-            answer = self._answer_to(error)
+            answer = self.answer_to(error)
             if answer is None:
                 raise
             if sent:
                 # The server breaks the connection off, so that half an answer cannot pass for a whole one.
                 self._warn(f"ended a response early: {error!r}")
+                if isinstance(self.socket, int):  # uwsgi does not frame a stream
+                    connection.reset_on_close(self.socket)
                 raise
             yield from self.answer(answer)
             return
@@ -104,13 +110,11 @@ class Run:
             self._complete = True
 
     def close(self) -> None:
-        self._cut_off_at = inf
-        close_body, self._close_body = self._close_body, None
-        try:
-            if close_body:
-                self.context.run(close_body)
-        finally:
-            self.end()
+        self._close()
+        if self.stalled and "gunicorn.socket" in self._environ:
+            # Gunicorn would keep the connection, and take the rest of the body for another request.
+            # On this error it closes the connection quietly.
+            raise ConnectionResetError(errno.ECONNRESET, "the request's body was cut off")
 
     def end(self) -> None:
         ticket = self.ticket
@@ -126,34 +130,54 @@ class Run:
         if self.ticket is not None:
             self._door.engine.from_anywhere(self.end)
 
-    def answer(self, answer: Answer) -> list[bytes]:
+    def drain(self) -> None:
+        """Drop the unread body, which could cost the caller its answer."""
+        if self.socket is not None and not self.stalled:
+            self.stalled = drain(self.socket, self._environ)
+
+    def answer(self, answer: Answer) -> Iterable[bytes]:
         """Respond in the app's place."""
-        if self.socket is not None and self.upload is None:
-            drain(self.socket, self._environ)
+        self.drain()
         status = f"{answer.status} {HTTPStatus(answer.status).phrase}"
         if self._status:
             self._start_response(status, answer.text_headers(), sys.exc_info())
         else:
             self._start_response(status, answer.text_headers())
-        return [] if self._environ["REQUEST_METHOD"] == "HEAD" else [answer.body]
+        body = [] if self._environ["REQUEST_METHOD"] == "HEAD" else [answer.body]
+        return self._then_close(body) if self.stalled else body
+
+    def answer_to(self, error: BaseException) -> Answer | None:
+        """The answer to an exception from the app, if the gate is its cause."""
+        class_name = self.ticket.route.lane.name if self.ticket else None
+        if self.upload and self.upload.stalled and isinstance(error, Exception):
+            return answers.upload_stalled(class_name)
+        return answers.for_error(error, self._door.status_code, class_name)
 
     def check_caller(self, now: float) -> None:
-        if now < self._cut_off_at and (self.upload is None or now < self.upload.cut_off_at):
+        socket, upload = self.socket, self.upload
+        if socket is not None and upload and now >= upload.cut_off_at and not upload.stalled:
+            self.stalled = upload.stalled = True
+            self._warn("cut off a slow caller:")
+            connection.cut_off(socket, SHUT_RD)
+        if now < self._cut_off_at:
             return
         if self._is_file:
             # The server sends a file where we cannot see its progress. No work is left, so let it go on slotless.
             self.end()
-        elif self.socket is not None:
+        elif socket is not None:
             self._warn("cut off a slow caller:")
-            connection.cut_off(self.socket)
+            connection.cut_off(socket)
             self.socket = None
 
     def _start(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
-        ticket = self.ticket
-        # Frameworks turn our exception into their own 500 before we can catch it.
-        if ticket and ticket._cut and status.startswith("500") and not self._status and not self.computed:
-            self._replacement = answers.ceiling_reached(ticket.route.lane.name)
-            return len
+        # Frameworks turn our exceptions into their own error pages before we can catch them.
+        if status >= "4" and (ticket := self.ticket) and not self._status and not self.computed:
+            if self.stalled:
+                self._replacement = answers.upload_stalled(ticket.route.lane.name)
+            elif ticket._cut and status.startswith("500"):
+                self._replacement = answers.ceiling_reached(ticket.route.lane.name)
+            if self._replacement:
+                return len
         self._status = status
         return self._start_response(status, headers, exc_info) if exc_info else self._start_response(status, headers)
 
@@ -168,8 +192,20 @@ class Run:
             return self
         return body  # type: ignore[no-any-return]
 
-    def _answer_to(self, error: BaseException) -> Answer | None:
-        return answers.for_error(error, self._door.status_code, self.ticket.route.lane.name if self.ticket else None)
+    def _then_close(self, body: Iterable[bytes]) -> Iterable[bytes]:
+        """`body`, for a request whose slot is free already but which still needs our `close()`."""
+        from werkzeug.wsgi import ClosingIterator
+
+        return ClosingIterator(body, self.close)
+
+    def _close(self) -> None:
+        self._cut_off_at = inf
+        close_body, self._close_body = self._close_body, None
+        try:
+            if close_body:
+                self.context.run(close_body)
+        finally:
+            self.end()
 
     def _warn(self, event: str) -> None:
         if ticket := self.ticket:

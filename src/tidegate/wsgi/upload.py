@@ -17,6 +17,7 @@ class Upload:
     """Stands in for `wsgi.input`."""
 
     cut_off_at = inf
+    stalled = False
     _debt = 0.0  # seconds spent waiting that the bytes received have not paid for
 
     def __init__(self, stream: Any, stall_seconds: float) -> None:
@@ -52,6 +53,9 @@ class Upload:
                 piece = read(most if most < left else int(left))
             finally:
                 self.cut_off_at = inf
+            if self.stalled:
+                # Gunicorn reports a body that was cut off as one that has ended.
+                raise TimeoutError("the request's body arrived too slowly")
             self._debt = max(0.0, self._debt + monotonic() - began - len(piece) / UPLOAD_RATE)
             pieces.append(piece)
             left -= len(piece)
@@ -67,20 +71,23 @@ def has_body(environ: WSGIEnvironment) -> bool:
 
 
 class _Draining:
+    stalled = False
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.until = monotonic() + DRAIN_SECONDS
 
     def check_caller(self, now: float) -> None:
         if now >= self.until:
+            self.stalled = True
             cut_off(self._connection, socket.SHUT_RD)
 
 
-def drain(connection: Connection, environ: WSGIEnvironment) -> None:
-    """Drop a refused request's body, within bounds."""
+def drain(connection: Connection, environ: WSGIEnvironment) -> bool:
+    """Drop a refused request's body, within bounds, and say whether it had to be cut off."""
     # Gunicorn has already told a caller who expects it to go on.
     if not has_body(environ) or ("HTTP_EXPECT" in environ and "gunicorn.socket" not in environ):
-        return
+        return False
     draining = _Draining(connection)
     watchdog.watch(draining)
     try:
@@ -91,3 +98,4 @@ def drain(connection: Connection, environ: WSGIEnvironment) -> None:
                 left -= len(piece)
     finally:
         del watchdog.watched[id(draining)]
+    return draining.stalled
