@@ -4,14 +4,19 @@ import sys
 from collections.abc import Awaitable
 from contextlib import suppress
 from time import monotonic
+from types import CoroutineType
 
 from .. import waking
 from ..engine import GateTicket
 from ..errors import DeadlineExceeded, Overloaded
+from ..waking import running_loop
 from ..wire import answers
 from ..wire.answers import Answer
 from ..wire.door import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Door
+from . import eager
 from .types import Message, Receive, Scope, Send
+
+_DONE = object()
 
 
 class Exchange:
@@ -20,6 +25,7 @@ class Exchange:
     complete = False
     stalled = False  # the caller was too slow, and has been cut off
     replacement: Answer | None = None  # what to say in place of the 500 that the app tried to send
+    _asyncio = False
     _uploaded = False
     _upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
     _sent = 0
@@ -37,7 +43,7 @@ class Exchange:
         if self._uploaded:
             return await self.source()
         message: Message
-        message, rest = waking.begin(self.source())
+        message, rest = eager.begin(self.source())
         if rest is not None:
             message = await self._receive_slowly(rest)
         if not message.get("more_body"):
@@ -47,8 +53,8 @@ class Exchange:
         return message
 
     async def send(self, message: Message) -> None:
-        kind = message["type"]
-        if kind == "http.response.start":
+        last = False
+        if message["type"] == "http.response.start":
             status = message["status"]
             if status >= 400:
                 self.replacement = self._in_place_of(status)
@@ -58,22 +64,27 @@ class Exchange:
                 if not self._uploaded and isinstance(sys.exception(), Overloaded | DeadlineExceeded):
                     await self._drain()
             self.status = status
-            # Even this can block, behind an earlier response that the caller has not read.
-            _, rest = waking.begin(self._sink(message))
-            if rest is not None:
-                await self._send_slowly(rest, 0, last=False)
-        elif not self.replacement:
-            if self.stalled:
-                raise BrokenPipeError("the caller was too slow")
+            self._asyncio = running_loop() is not None
+        elif self.replacement:
+            return
+        elif self.stalled:
+            raise BrokenPipeError("the caller was too slow")
+        else:
             last = not message.get("more_body")
-            size = len(message.get("body", b""))
-            _, rest = waking.begin(self._sink(message))
-            if rest is not None:
-                await self._send_slowly(rest, size, last)
-            if not last:
-                self._sent += 1
-                self._last_chunk = size
-            self.complete = last
+        # Even the headers can block, behind an earlier response that the caller has not read.
+        sending = self._sink(message)
+        if self._asyncio and type(sending) is CoroutineType:
+            # `eager.begin`, without the cost of a call and an exception.
+            blocked_on = next(sending.__await__(), _DONE)
+            if blocked_on is not _DONE:
+                await self._send_slowly(eager.resume(sending, blocked_on), message, last)
+        elif (rest := eager.begin(sending)[1]) is not None:
+            await self._send_slowly(rest, message, last)
+        if last:
+            self.complete = True
+        elif "body" in message:
+            self._sent += 1
+            self._last_chunk = len(message["body"])
 
     async def answer(self, answer: Answer) -> None:
         """Respond in the app's place."""
@@ -111,13 +122,14 @@ class Exchange:
                 self._upload_debt = self._upload_debt + monotonic() - began if self._sent == sent else 0.0
             rest = self.source()
 
-    async def _send_slowly(self, rest: Awaitable[None], size: int, last: bool) -> None:
+    async def _send_slowly(self, rest: Awaitable[None], message: Message, last: bool) -> None:
+        size = len(message.get("body", b""))
         # Hypercorn's last send hangs while much of the body is unread.
         unread = last and not self._uploaded and self._has_body()
         stop_reading = waking.spawn(self._discard_quietly) if unread else None
         try:
             async with waking.timeout(self._door.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
-                await (rest if waking.running_loop() else _in_own_task(rest))
+                await (rest if running_loop() else _in_own_task(rest))
         except TimeoutError:
             self.stalled = True
             raise BrokenPipeError("the caller stopped reading") from None
@@ -131,7 +143,7 @@ class Exchange:
             self._uploaded = True
         elif not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"]):
             with suppress(TimeoutError):
-                _, rest = waking.begin(self._discard(DRAIN_BYTES))
+                _, rest = eager.begin(self._discard(DRAIN_BYTES))
                 if rest is not None:
                     async with waking.timeout(DRAIN_SECONDS):
                         await rest
