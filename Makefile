@@ -3,13 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test lint uwsgi
+.PHONY: help demo test bench lint uwsgi
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
 help:
 	@echo "make demo   overload a pretend agent, without and then with the gate"
 	@echo "make test   run the tests"
+	@echo "make bench  measure the gate beside its peers (needs haproxy and redis-server)"
 	@echo "make lint   check style and types"
 
 demo: $(VENV)/.has-demo
@@ -17,6 +18,9 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test $(VENV)/.tried-uwsgi
 	$(BIN)/python -m pytest -n 2 -rs
+
+bench: $(VENV)/.has-test $(VENV)/.has-bench
+	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from .errors import DeadlineExceeded
 DEADLINE_HEADER = "X-Deadline-Ms"
 
 _MILLISECONDS = re.compile(r"\s*[-+]?[0-9]{1,12}(\.[0-9]{1,20})?\s*")
-_THOUSANDS = re.compile(r"[0-9]{1,3}(,[0-9]{3})+")
+_THOUSANDS = re.compile(r"[0-9]{1,3}(,[0-9]{3})+(\.[0-9]*)?")
 
 
 def parse_milliseconds(text: str) -> float:

@@ -58,16 +58,36 @@ def test_a_waiter_leaves_when_too_little_of_its_deadline_is_left():
     assert waiter.reason == "expired"
 
 
-def test_refusals_make_a_flow_keep_more_of_its_deadline():
-    def slack(refusals):
+def overload(rig, rounds):
+    """Offer more than can be served before each finish, and give the queue's length at the end."""
+    for _ in range(rounds):
+        rig.burst(40)
+        length = len(rig.having(QUEUED))
+        rig.advance(1)
+        rig.finish(rig.having(STARTED)[0])
+        rig.requests = rig.having(QUEUED) + rig.having(STARTED)
+    return length
+
+
+def test_a_standing_overload_shortens_the_queue_until_it_has_passed():
+    rig = learned(1, seconds=1, max_wait=30.5)
+    assert overload(rig, 3) == 30
+    assert overload(rig, 100) == 10
+    while rig.having(STARTED):
+        rig.advance(1)
+        rig.finish(rig.having(STARTED)[0])
+    assert overload(rig, 1) == 30
+
+
+def test_a_strained_flow_keeps_more_of_its_deadline():
+    def slack(strain):
         rig, random = Rig(1, max_wait=1000), Random(1)
         for _ in range(200):
             rig.learn(random.lognormvariate(0, 1), times=1)
-        rig.arrive()
-        rig.burst(refusals, patience=0)
+        rig.arrive().flow.strain = strain
         return rig.arrive(deadline=30).start_by - rig.now
 
-    assert slack(0) > 28 > slack(200) + 5
+    assert slack(0) > slack(1) + 1
 
 
 def test_refusals_leave_the_estimate_alone():

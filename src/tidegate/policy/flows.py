@@ -11,6 +11,7 @@ from typing import Final
 from ..errors import Reason
 from .rules import ClassRules
 from .run_times import RunTimes
+from .strain import Strained
 from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
 
 # A request's states. An offered request holds a slot, but has not woken to take it yet.
@@ -51,11 +52,9 @@ class Request:
         self.deadline = deadline
 
 
-class Flow:
+class Flow(Strained):
     """One tenant's requests on one route."""
 
-    # The share of recent arrivals that was shed.
-    refused = 0.0
     # The slots that have lately been draining its queue, as of an instant.
     share = inf
     share_at = -inf
@@ -76,6 +75,14 @@ class Flow:
         self.holders: set[Request] = set()
         self.queues: tuple[OrderedDict[Request, None], ...] = ()  # first attempts, then retries
 
+    def total_strain(self) -> float:
+        return max(self.strain, self.route.strain)
+
+    def note_loss(self) -> None:
+        self.lost = True
+        if not (self.held or self.waiting):
+            self.route.lost = True
+
     def head(self) -> Request | None:
         for queue in self.queues:
             if queue:
@@ -89,8 +96,11 @@ class Flow:
         return None
 
 
-class Route:
-    """The work behind one pattern, whose run times are learned together."""
+class Route(Strained):
+    """The work behind one pattern, whose run times are learned together.
+
+    It bears the strain of flows that have no other request present, as they keep no history of their own.
+    """
 
     def __init__(self, lane: "Lane", name: str) -> None:
         self.lane = lane
@@ -100,8 +110,6 @@ class Route:
         self.refit_at = -inf
         self.held = 0
         self.waiting = 0
-        # `Flow.refused` for flows with no other request present, which have no history worth the name.
-        self.refused = 0.0
 
 
 class Lane:

@@ -6,9 +6,13 @@ from .flows import Flow, Lane, Request, Route
 from .pool import Pool
 from .run_times import Curve
 
-# The share of its chance to finish that a request keeps when its flow sees no refusals, and when it sees many.
-KEEP_CALM = 0.5
-KEEP_OVERLOADED = 0.99
+# The share of its chance to finish that a request keeps without strain, and under full strain.
+KEEP_CALM = 0.8
+KEEP_STRAINED = 0.97
+# Under full strain, a request waits for as long as the pool takes to free this many slots.
+STANDING_QUEUE = 10
+# A request is refused unless its patience outlasts its predicted wait by this many standard errors.
+CAUTION = 1.0
 
 
 class Forecast:
@@ -31,13 +35,23 @@ class Forecast:
             route.refit_at = now + times.curve.mean * (1 + len(times.runs)) / 8
         return times.curve
 
+    def is_worth_waiting(self, request: Request, patience: float, now: float) -> bool:
+        """Whether the request's predicted wait is likely to end within `patience`, and serves a purpose."""
+        wait = request.estimated_wait
+        gap = self._running_mean * self._slowness / self._pool.limit
+        # The first few waiters are worth a risk, because without them a freed slot would stand idle.
+        error = self.curve(request.route, now).spread * max(0.0, sqrt(wait * gap) - 1.5 * gap)
+        if wait + CAUTION * error > patience:
+            return False
+        # Under strain a longer queue gets no more work done, and a retry would be overtaken until it gave up.
+        strain = request.flow.total_strain()
+        return wait * strain <= STANDING_QUEUE * gap * (1 - strain if request.is_retry else 1)
+
     def last_useful_start(self, request: Request, now: float) -> float:
         """The deadline, less the time that the request's route needs."""
         if request.deadline == inf:
             return inf
-        flow = request.flow
-        refused = flow.refused if flow.held or flow.waiting else max(flow.refused, flow.route.refused)
-        keep = KEEP_CALM + (KEEP_OVERLOADED - KEEP_CALM) * min(1.0, 2 * refused)
+        keep = KEEP_CALM + (KEEP_STRAINED - KEEP_CALM) * request.flow.total_strain()
         return request.deadline - self.curve(request.route, now).needs(request.deadline - now, keep)
 
     def wait(self, flow: Flow, place: int, now: float) -> float:

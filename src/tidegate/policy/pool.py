@@ -69,6 +69,10 @@ class Pool:
         request.started = flow.served_at = self.last_start = now
         if flow.waiting:
             route.lane.refile(flow)
+        if flow.lost or flow.strain:
+            flow.note_start()
+        if route.lost or route.strain:
+            route.note_start()
 
     def release(self, request: Request) -> None:
         flow = request.flow
@@ -80,6 +84,10 @@ class Pool:
         self.held -= 1
         if not flow.held:
             self.holding.remove(flow)
+            if flow.strain and not flow.waiting:
+                flow.note_idle()
+            if route.strain and not (route.held or route.waiting):
+                route.note_idle()
         if flow.waiting:
             route.lane.refile(flow)
 

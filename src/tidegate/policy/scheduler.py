@@ -6,7 +6,8 @@
 
 1. A request takes a free slot at once, unless another class has reserved it.
 2. Otherwise it gets a start-by time: the end of its patience, or the last start that is worth the work.
-3. If its predicted wait passes that time, it is refused now.
+3. If its predicted wait passes that time, it is refused now. Under a standing overload, it is also refused if the
+   queue is long enough to keep the slots busy without it.
 4. A freed slot goes to a class below its reserve, else to the highest class; within it, to the flow that holds
    the fewest slots; within that, to first attempts before retries, oldest first.
 5. When the queue is full or its end has become hopeless, the lowest class's longest flow gives up its last
@@ -36,8 +37,6 @@ from .tally import (
 )
 
 LONGEST_RETRY_AFTER = 60.0
-# Each arrival keeps this much of a flow's share of refusals.
-_MEMORY = 0.98
 
 
 class Scheduler:
@@ -52,9 +51,7 @@ class Scheduler:
         pool = self.pool
         route = request.route
         lane = route.lane
-        flow = request.flow = route.flows.get(request.tenant) or pool.open_flow(route, request.tenant)
-        flow.refused *= _MEMORY
-        route.refused *= _MEMORY
+        request.flow = route.flows.get(request.tenant) or pool.open_flow(route, request.tenant)
         if request.deadline <= now:
             self.refuse(request, Reason.EXPIRED, now)
         elif request.backlog > lane.max_wait:
@@ -102,6 +99,8 @@ class Scheduler:
         if now >= request.deadline:
             tally[LATE] += 1.0
             tally[LATE_SECONDS] += seconds
+            if request.started > request.arrived:
+                request.flow.note_loss()
         times = route.run_times
         if complete:
             times.runs.append((seconds, True))
@@ -136,10 +135,8 @@ class Scheduler:
         if retry_after is not None:
             request.retry_after = request.estimated_wait = retry_after
         elif reason is not Reason.ABANDONED:
-            flow = request.flow
-            if not (flow.held or flow.waiting):
-                route.refused += 1 - _MEMORY
-            flow.refused += 1 - _MEMORY
+            if request.deadline > request.arrived:
+                request.flow.note_loss()
             self._tell_when_to_return(request, now)
 
     def outlook(self, lane: Lane, now: float) -> tuple[bool, float]:
@@ -198,7 +195,7 @@ class Scheduler:
             # An idle route may always queue one probe, or a bad estimate could lock it out for good.
             request.start_by = min(patient_until, request.deadline)
             return None
-        if now + wait > patient_until:
+        if not self.forecast.is_worth_waiting(request, patient_until - now, now):
             return Reason.WAIT_TOO_LONG
         request.start_by = min(patient_until, self.forecast.last_useful_start(request, now))
         return Reason.DEADLINE_TOO_CLOSE if now + wait > request.start_by else None
@@ -260,8 +257,12 @@ class Scheduler:
         flow = request.flow
         place = flow.waiting + 1
         request.estimated_wait = wait = self.forecast.wait(flow, place, now)
-        promised = max(flow.promised_until - now, 0.0) + wait / place
+        calm = 1 - flow.total_strain()
+        # Under a standing overload newcomers take every slot, so there is no later turn to promise.
+        promised = max(flow.promised_until - now, 0.0) + wait / place * calm
         flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
+        # The more run times vary, the longer until a slot is likely free.
+        likely = max(wait, promised) * (1 + calm * min(1.0, flow.route.run_times.curve.spread) * 0.75)
         # Without evidence, a second is the least that every client understands.
-        soonest = min(max(wait, promised) or 1.0, LONGEST_RETRY_AFTER / 1.5)
+        soonest = min(likely or 1.0, LONGEST_RETRY_AFTER / 1.5)
         request.retry_after = soonest * (1 + self._random() / 2)

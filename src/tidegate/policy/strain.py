@@ -1,0 +1,26 @@
+"""Tells a standing overload from a burst, by counting starts rather than seconds."""
+
+_RISE = 0.03
+_FALL = 0.95
+
+
+class Strained:
+    """Something whose requests may be turned away.
+
+    `strain` rises towards 1 while one start after another has a loss before it, and falls when a start leaves
+    nobody waiting. A burst, however large, is a single loss.
+    """
+
+    strain = 0.0
+    lost = False  # a request has been shed, or has waited and then run out of time, since the last start
+    waiting: int
+
+    def note_start(self) -> None:
+        if self.lost:
+            self.lost = False
+            self.strain = min(1.0, self.strain + _RISE)
+        elif not self.waiting:
+            self.strain *= _FALL
+
+    def note_idle(self) -> None:
+        self.strain, self.lost = 0.0, False

@@ -1,0 +1,27 @@
+"""`make bench`: every benchmark in turn. The tables and the plot go to build/bench."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+OUT = Path("build/bench")
+
+
+def run(module, *arguments, save_as=None):
+    print(f"\n== {module}", flush=True)
+    command = [sys.executable, "-m", f"{__package__}.{module}", *arguments]
+    output = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE if save_as else None).stdout
+    if save_as:
+        print(output)
+        (OUT / save_as).write_text(output)
+
+
+OUT.mkdir(parents=True, exist_ok=True)
+try:
+    run("cost", save_as="cost.md")
+    run("simulated", "16", save_as="simulated.md")
+    run("overload", *sys.argv[1:])
+except subprocess.CalledProcessError as failed:
+    sys.exit(failed.returncode)
+except KeyboardInterrupt:
+    sys.exit(130)

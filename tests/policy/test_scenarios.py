@@ -1,0 +1,56 @@
+"""Whole overloads in virtual time, beside a model of a proxy's queue."""
+
+import pytest
+
+from tests.benchmarks.simulated import compare, mean_figures, play_gate, prediction_error, returners_admitted
+from tests.benchmarks.workloads import STANDARD, VARIED
+from tidegate.policy import scheduler
+from tidegate.simulation.outcome import figures
+from tidegate.simulation.simulator import GateSimulation
+
+# Not the seeds that the constants were chosen on.
+SEEDS = (101, 102)
+
+
+def test_the_gate_beats_both_tunings_of_a_proxy():
+    results = {name: compare(workload, SEEDS)[0] for name, workload in STANDARD.items()}
+    patient, short, gate = (
+        mean_figures(each[name] for each in results.values()) for name in ("patient", "short", "tidegate")
+    )
+    assert gate.missed < min(patient.missed, short.missed) / 1.9
+    assert gate.waste < patient.waste / 2.5
+    assert gate.no < patient.no / 4
+    for name, each in results.items():
+        assert each["tidegate"].on_time > 0.95 * max(each["patient"].on_time, each["short"].on_time), name
+    assert results["tenant"]["tidegate"].missed < 0.01
+    assert results["routes"]["tidegate"].missed < 0.03
+
+
+def test_service_resumes_after_a_long_stall():
+    workload = VARIED["stall"]
+    attempts = play_gate(workload, SEEDS[0])
+    stall_from, stall_until = workload.stall
+    during = [each for each in attempts if stall_from + 100 < each.sent < stall_until - 30 and each.started is None]
+    after = [each for each in attempts if each.task.at > stall_until + 100]
+    assert sum(each.ended == each.sent for each in during) > 0.8 * len(during)
+    assert figures(after).missed < 0.02
+
+
+def test_the_gate_is_honest_about_passing_bursts():
+    attempts = [each for seed in SEEDS for each in play_gate(VARIED["spikes"], seed)]
+    assert prediction_error(attempts) < 0.3
+    assert returners_admitted(attempts) > 0.9
+
+
+@pytest.mark.parametrize("scale", [2**-7, 2**6])
+def test_the_policy_has_no_time_scale(scale, monkeypatch):
+    workload = STANDARD["sustained"]
+    tasks, rules = workload.tasks(SEEDS[0])[:2000], workload.rules()
+    expected = [each.on_time for each in GateSimulation(rules).play(tasks)]
+
+    # The cap on Retry-After belongs to the wire format, and is the one figure in seconds.
+    monkeypatch.setattr(scheduler, "LONGEST_RETRY_AFTER", 60 * scale)
+    stream = tasks[0].stream
+    scaled = [task._make((task.at * scale, task.work * scale, task.deadline * scale, None, stream)) for task in tasks]
+    classes = tuple(each._replace(max_wait=each.max_wait * scale) for each in rules.classes)
+    assert [each.on_time for each in GateSimulation(rules._replace(classes=classes)).play(scaled)] == expected
