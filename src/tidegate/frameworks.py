@@ -109,7 +109,8 @@ def _protect_flask(app: Any, gate: Gate, threads: int | None, options: "Options"
     def note_if_computed(sender: object, response: Any, **extra: object) -> None:
         # Freeing the slot now spares it a slow reader, and a test client that never calls `close()`.
         if run := request.environ.get(key):
-            run.computed = response.is_sequence and not getattr(response, "_on_close", True)
+            is_error_page = response.status_code >= 400 and response.content_length is not None
+            run.computed = (response.is_sequence or is_error_page) and not getattr(response, "_on_close", True)
 
     app.wsgi_app, app.dispatch_request = wsgi_app, dispatch_request
     app.extensions[key] = note_if_computed  # signals hold their receivers weakly

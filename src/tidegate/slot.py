@@ -51,8 +51,7 @@ class Slot:
         deadline = now + min(self._deadline, lane.deadline)
         if not (isinstance(outer, GateTicket) and outer.state == ENDED):
             deadline = min(deadline, outer.deadline)
-        ticket = self._ticket = GateTicket(lane.any_route, now, deadline)
-        ticket.tenant = self._tenant
+        ticket = self._ticket = GateTicket(lane.any_route, self._tenant, now, deadline)
         if not wait:
             ticket.patience = 0.0
         engine.enter(ticket, now)

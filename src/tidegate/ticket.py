@@ -34,9 +34,12 @@ def parse_milliseconds(text: str) -> float:
 class Ticket:
     """The right to run, until a deadline if there is one."""
 
-    deadline = inf
+    deadline: float
     _clock: Callable[[], float] = monotonic
     _cut = False  # the deadline cut the work short, so its length says little about the next run
+
+    def __init__(self, deadline: float = inf) -> None:
+        self.deadline = deadline
 
     @property
     def degraded(self) -> bool:

@@ -1,10 +1,9 @@
 """How a waiter sleeps and is woken from any thread: in a thread, a greenlet, asyncio or trio."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import copy_context
 from sys import modules as _modules
-from types import CoroutineType, coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
 from . import native
@@ -130,40 +129,6 @@ def spawn(work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]
 
     trio.lowlevel.spawn_system_task(until_cancelled, context=copy_context())
     return scope.cancel
-
-
-def begin(awaitable: Awaitable[Any]) -> tuple[Any, Awaitable[Any] | None]:
-    """Run `awaitable` until it would block: gives its result and None, or None and the rest of it to await.
-
-    A timer costs more than a whole admission, so callers set one only for the rest. Trio's timers must enclose
-    the whole call, so there nothing is run.
-    """
-    if running_loop() is None:
-        return None, awaitable
-    steps = awaitable if type(awaitable) is CoroutineType else _as_coroutine(awaitable)
-    try:
-        blocked_on = steps.send(None)
-    except StopIteration as done:
-        return done.value, None
-    return None, _rest(steps, blocked_on)
-
-
-async def _as_coroutine(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
-
-
-@coroutine
-def _rest(steps: Coroutine[Any, Any, Any], blocked_on: Any) -> Generator[Any, Any, Any]:
-    try:
-        while True:
-            try:
-                woken_with = yield blocked_on
-            except BaseException as error:
-                blocked_on = steps.throw(error)
-            else:
-                blocked_on = steps.send(woken_with)
-    except StopIteration as done:
-        return done.value
 
 
 def timeout(seconds: float) -> AbstractAsyncContextManager[object]:

@@ -17,7 +17,7 @@ class Rig:
 
     def arrive(self, class_name=None, *, route="*", deadline=inf, wake=True, **fields):
         lane = next(lane for lane in self.pool.lanes if class_name in (None, lane.name))
-        request = Request(lane.route(route), self.now, self.now + deadline)
+        request = Request(lane.route(route), None, self.now, self.now + deadline)
         vars(request).update(fields)
         self.requests.append(request)
         self.scheduler.arrive(request, self.now)

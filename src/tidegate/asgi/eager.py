@@ -7,12 +7,10 @@ from collections.abc import Awaitable, Coroutine, Generator
 from types import CoroutineType, coroutine
 from typing import Any
 
-from ..waking import running_loop
 
-
-def begin(awaitable: Awaitable[Any]) -> tuple[Any, Awaitable[Any] | None]:
+def begin(awaitable: Awaitable[Any], on_asyncio: bool) -> tuple[Any, Awaitable[Any] | None]:
     """Gives the result and None, or None and the rest to await."""
-    if running_loop() is None:
+    if not on_asyncio:
         return None, awaitable
     steps = awaitable if type(awaitable) is CoroutineType else _as_coroutine(awaitable)
     try:

@@ -20,22 +20,21 @@ _DONE = object()
 
 
 class Exchange:
-    ticket: GateTicket | None = None
-    status = 0  # of the response, once it has started
-    complete = False
-    stalled = False  # the caller was too slow, and has been cut off
-    replacement: Answer | None = None  # what to say in place of the 500 that the app tried to send
-    _asyncio = False
-    _uploaded = False
-    _upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
-    _sent = 0
-    _last_chunk = 0
-
     def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send) -> None:
         self._door = door
         self._scope = scope
         self.source = receive
         self._sink = send
+        self.ticket: GateTicket | None = None
+        self.status = 0  # of the response, once it has started
+        self.complete = False
+        self.stalled = False  # the caller was too slow, and has been cut off
+        self.replacement: Answer | None = None  # what to say in place of the 500 that the app tried to send
+        self._asyncio = running_loop() is not None
+        self._uploaded = False
+        self._upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
+        self._sent = 0
+        self._last_chunk = 0
 
     async def receive(self) -> Message:
         if self.stalled:
@@ -43,7 +42,7 @@ class Exchange:
         if self._uploaded:
             return await self.source()
         message: Message
-        message, rest = eager.begin(self.source())
+        message, rest = eager.begin(self.source(), self._asyncio)
         if rest is not None:
             message = await self._receive_slowly(rest)
         if not message.get("more_body"):
@@ -64,7 +63,6 @@ class Exchange:
                 if not self._uploaded and isinstance(sys.exception(), Overloaded | DeadlineExceeded):
                     await self._drain()
             self.status = status
-            self._asyncio = running_loop() is not None
         elif self.replacement:
             return
         elif self.stalled:
@@ -78,7 +76,7 @@ class Exchange:
             blocked_on = next(sending.__await__(), _DONE)
             if blocked_on is not _DONE:
                 await self._send_slowly(eager.resume(sending, blocked_on), message, last)
-        elif (rest := eager.begin(sending)[1]) is not None:
+        elif (rest := eager.begin(sending, self._asyncio)[1]) is not None:
             await self._send_slowly(rest, message, last)
         if last:
             self.complete = True
@@ -129,7 +127,7 @@ class Exchange:
         stop_reading = waking.spawn(self._discard_quietly) if unread else None
         try:
             async with waking.timeout(self._door.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
-                await (rest if running_loop() else _in_own_task(rest))
+                await (rest if self._asyncio else _in_own_task(rest))
         except TimeoutError:
             self.stalled = True
             raise BrokenPipeError("the caller stopped reading") from None
@@ -143,7 +141,7 @@ class Exchange:
             self._uploaded = True
         elif not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"]):
             with suppress(TimeoutError):
-                _, rest = eager.begin(self._discard(DRAIN_BYTES))
+                _, rest = eager.begin(self._discard(DRAIN_BYTES), self._asyncio)
                 if rest is not None:
                     async with waking.timeout(DRAIN_SECONDS):
                         await rest

@@ -55,9 +55,8 @@ class GateMiddleware:
 
         exchange = Exchange(door, scope, receive, send)
         now = engine.clock()
-        ticket = exchange.ticket = GateTicket(route, now, now + route.lane.deadline)
-        ticket.tenant = tenant
-        headers = list(scope["headers"])
+        ticket = exchange.ticket = GateTicket(route, tenant, now, now + route.lane.deadline)
+        headers = []
         wanted = self._wanted
         try:
             for header in scope["headers"]:
@@ -66,7 +65,8 @@ class GateMiddleware:
                     if read := self._readers.get(name):
                         read(ticket, value.decode("latin-1"))
                     if name == _DEADLINE:
-                        headers.remove(header)
+                        continue
+                headers.append(header)
         except BadHeader as error:
             return await exchange.answer(answers.final(400, None, str(error), route.lane.name))
 

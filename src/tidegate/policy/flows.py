@@ -30,26 +30,26 @@ Rank = tuple[int, bool, float]
 
 
 class Request:
-    """One piece of work. Instants are on the gate's clock. Defaults stand here so that creation is cheap."""
+    """One piece of work. Instants are on the gate's clock."""
 
-    state = NEW
-    tenant: str | None = None
-    attempt = 1
-    patience = inf  # how long the caller will wait for a start
-    backlog = 0.0  # how long it sat in the server's own queue
-    crowded = False  # the server has no thread to spare for it
     flow: "Flow"
-    is_retry = False
-    start_by = inf
-    started = 0.0
-    estimated_wait = 0.0
     reason: Reason
+    # Most requests never wait, so these defaults stand here, where they cost nothing to set.
+    attempt = 1
+    is_retry = False
+    patience = inf  # how long the caller will wait for a start
+    start_by = inf
+    estimated_wait = 0.0
     retry_after = 0.0
 
-    def __init__(self, route: "Route", arrived: float, deadline: float) -> None:
+    def __init__(self, route: "Route", tenant: str | None, arrived: float, deadline: float) -> None:
         self.route = route
-        self.arrived = arrived
+        self.tenant = tenant
+        self.arrived = self.started = arrived
         self.deadline = deadline
+        self.state = NEW
+        self.backlog = 0.0  # how long it sat in the server's own queue
+        self.crowded = False  # the server has no thread to spare for it
 
 
 class Flow(Strained):
@@ -60,18 +60,17 @@ class Flow(Strained):
     share_at = -inf
     # When the callers that it has told to come back will have been served.
     promised_until = -inf
-    served_at = -inf
     # How the lane last filed it.
     rank: Rank | None = None
     filed_waiting = 0
     filed_held = 0
 
     def __init__(self, route: "Route", tenant: str | None) -> None:
+        super().__init__()
         self.route = route
         self.tenant = tenant
-        self.held = 0
-        self.waiting = 0
         self.retries = 0
+        self.served_at = -inf
         self.holders: set[Request] = set()
         self.queues: tuple[OrderedDict[Request, None], ...] = ()  # first attempts, then retries
 
@@ -103,13 +102,12 @@ class Route(Strained):
     """
 
     def __init__(self, lane: "Lane", name: str) -> None:
+        super().__init__()
         self.lane = lane
         self.name = name
         self.flows: dict[str | None, Flow] = {}
         self.run_times = RunTimes()
         self.refit_at = -inf
-        self.held = 0
-        self.waiting = 0
 
 
 class Lane:

@@ -145,7 +145,7 @@ class Scheduler:
         if pool.room(lane) > 0:
             return True, 0.0
         route = max(lane.routes.values(), key=lambda route: (route.waiting, route.held))
-        request = Request(route, now, now + lane.deadline)
+        request = Request(route, None, now, now + lane.deadline)
         request.flow = route.flows.get(None) or Flow(route, None)
         refusal = self._judge(request, now) or (self._is_full(request) and not self._loser_to(request))
         return not refusal, request.estimated_wait

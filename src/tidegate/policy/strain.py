@@ -11,9 +11,11 @@ class Strained:
     nobody waiting. A burst, however large, is a single loss.
     """
 
-    strain = 0.0
-    lost = False  # a request has been shed, or has waited and then run out of time, since the last start
-    waiting: int
+    def __init__(self) -> None:
+        self.held = 0
+        self.waiting = 0
+        self.strain = 0.0
+        self.lost = False  # a request has been shed, or has waited and then run out of time, since the last start
 
     def note_start(self) -> None:
         if self.lost:

@@ -84,8 +84,9 @@ class GateSimulation(Simulation):
     def arrive(self, attempt: Attempt) -> None:
         task = attempt.task
         route: Route = self._lanes[task.stream.class_name].route(task.stream.route)
-        request = Request(route, self.now, min(task.deadline_at(attempt.sent), self.now + route.lane.deadline))
-        request.tenant, request.attempt = task.tenant, attempt.number
+        deadline = min(task.deadline_at(attempt.sent), self.now + route.lane.deadline)
+        request = Request(route, task.tenant, self.now, deadline)
+        request.attempt = attempt.number
         self._undecided[request] = attempt
         self.scheduler.arrive(request, self.now)
         if request.state == QUEUED:

@@ -78,8 +78,7 @@ class GateMiddleware:
         now = engine.clock()
         age = self._age_by_proxy(environ, now) if measured is None else measured
         arrived = now - age if age > _TICK else now
-        ticket = GateTicket(route, arrived, arrived + route.lane.deadline)
-        ticket.tenant = tenant
+        ticket = GateTicket(route, tenant, arrived, arrived + route.lane.deadline)
         ticket.backlog = now - arrived
         try:
             for key, read in self._readers:
@@ -98,7 +97,7 @@ class GateMiddleware:
             return answers.for_ticket(ticket, door.status_code)
 
         if ticket.deadline != inf:
-            environ["HTTP_X_DEADLINE_MS"] = str(int((ticket.deadline - ticket.started) * 1000 + 1e-3))
+            environ["HTTP_X_DEADLINE_MS"] = f"{int((ticket.deadline - ticket.started) * 1000 + 1e-3)}"
         else:
             environ.pop("HTTP_X_DEADLINE_MS", None)
         if socket is not None:

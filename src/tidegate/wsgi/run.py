@@ -26,9 +26,10 @@ occupied: set[int] = set()
 class _Activity:
     """This process's present stretch of work without a pause."""
 
-    busy_since = -inf
-    last_end = -inf
-    least_stamp_age = 0.0  # of its requests by the proxy's clock, which is how far that clock can be behind
+    def __init__(self) -> None:
+        self.busy_since = -inf
+        self.last_end = -inf
+        self.least_stamp_age = 0.0  # of its requests by the proxy's clock, which is how far that clock can be behind
 
 
 activity = _Activity()
@@ -37,20 +38,20 @@ activity = _Activity()
 class Run:
     """The response that the server iterates and closes. Closing it frees the slot."""
 
-    ticket: GateTicket | None = None
-    socket: connection.Connection | None = None
-    upload: Upload | None = None
-    computed = False  # the body is in memory, and no work is left for iteration or `close()`
-    stalled = False  # the request's body came too slowly, and has been cut off
-    _status = ""
-    _replacement: Answer | None = None
     _body: Iterable[bytes] = ()
     _close_body: Callable[[], object] | None = None
-    _complete = False
     _is_file = False
     _cut_off_at = inf
 
     def __init__(self, door: Door, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+        self.ticket: GateTicket | None = None
+        self.socket: connection.Connection | None = None
+        self.upload: Upload | None = None
+        self.computed = False  # the body is in memory, and no work is left for iteration or `close()`
+        self.stalled = False  # the request's body came too slowly, and has been cut off
+        self._status = ""
+        self._replacement: Answer | None = None
+        self._complete = False
         self._door = door
         self._environ = environ
         self._start_response = start_response
@@ -83,6 +84,16 @@ class Run:
         return self
 
     def __iter__(self) -> Iterator[bytes]:
+        return self._chunks() if self.socket is not None else self._chunks_then_close()
+
+    def _chunks_then_close(self) -> Iterator[bytes]:
+        """Test clients read or drop the body, but rarely call `close()`."""
+        try:
+            yield from self._chunks()
+        finally:
+            self.close()
+
+    def _chunks(self) -> Iterator[bytes]:
         run, stall_seconds = self.context.run, self._door.stall_seconds
         sent = False
         try:

@@ -16,15 +16,18 @@ from .connection import Connection, cut_off
 class Upload:
     """Stands in for `wsgi.input`."""
 
-    cut_off_at = inf
-    stalled = False
-    _debt = 0.0  # seconds spent waiting that the bytes received have not paid for
-
     def __init__(self, stream: Any, stall_seconds: float) -> None:
         self._stream = stream
         self._stall_seconds = stall_seconds
+        # Servers block until a read is filled, so ask only for what an honest caller sends in good time.
+        self._most = int(stall_seconds * UPLOAD_RATE) // 2 + 1
+        self._debt = 0.0  # seconds spent waiting that the bytes received have not paid for
+        self.cut_off_at = inf
+        self.stalled = False
 
     def read(self, size: int | None = -1) -> bytes:
+        if size is not None and 0 <= size <= self._most:
+            return self._timed(self._stream.read, size)
         return self._gather(self._stream.read, size, b"")
 
     def readline(self, size: int | None = -1) -> bytes:
@@ -36,32 +39,29 @@ class Upload:
     def __iter__(self) -> Iterator[bytes]:
         return iter(self.readline, b"")
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("read"):  # other ways to read would not be timed
-            raise AttributeError(name)
-        return getattr(self._stream, name)
-
     def _gather(self, read: Callable[[int], bytes], size: int | None, end: bytes) -> bytes:
-        """Servers block until a read is filled, so ask only for what an honest caller sends in good time."""
         left = inf if size is None or size < 0 else size
-        most = int(self._stall_seconds * UPLOAD_RATE / 2) + 1
         pieces = []
-        while left:
-            began = monotonic()
-            self.cut_off_at = began + self._stall_seconds - self._debt
-            try:
-                piece = read(most if most < left else int(left))
-            finally:
-                self.cut_off_at = inf
-            if self.stalled:
-                # Gunicorn reports a body that was cut off as one that has ended.
-                raise TimeoutError("the request's body arrived too slowly")
-            self._debt = max(0.0, self._debt + monotonic() - began - len(piece) / UPLOAD_RATE)
+        while left and (piece := self._timed(read, int(min(left, self._most)))):
             pieces.append(piece)
             left -= len(piece)
-            if not piece or (end and piece.endswith(end)):
+            if end and piece.endswith(end):
                 break
         return b"".join(pieces)
+
+    def _timed(self, read: Callable[[int], bytes], size: int) -> bytes:
+        began = monotonic()
+        self.cut_off_at = began + self._stall_seconds - self._debt
+        try:
+            piece = read(size)
+        finally:
+            self.cut_off_at = inf
+        if self.stalled:
+            # Gunicorn reports a body that was cut off as one that has ended.
+            raise TimeoutError("the request's body arrived too slowly")
+        debt = self._debt + monotonic() - began - len(piece) / UPLOAD_RATE
+        self._debt = debt if debt > 0 else 0.0
+        return piece
 
 
 def has_body(environ: WSGIEnvironment) -> bool:
