@@ -4,21 +4,27 @@ Whoever makes a ticket calls `enter`, waits if the ticket has neither started no
 `report` for a refusal or `finish` for a run.
 """
 
+import os
+from _thread import LockType, get_ident
 from collections.abc import Callable
-from hashlib import blake2b
+from contextlib import AbstractContextManager
+from functools import partial
 from math import inf
 from random import random
 from time import monotonic
+from weakref import WeakSet, finalize, proxy
 
 from . import native, waking
 from .errors import Overloaded, Reason
 from .policy import tally as cells
-from .policy.flows import OFFERED, QUEUED, REFUSED, Lane, Request, Route
+from .policy.flows import OFFERED, QUEUED, REFUSED, STARTED, Lane, Request, Route
 from .policy.scheduler import Scheduler
 from .settings import Settings
 from .shed_log import Shed, ShedLog
 from .snapshot import CHECKPOINT_EVERY, History, Snapshot, class_snapshot
-from .stores.memory import MemoryStore
+from .stores.choice import check_store, open_store
+from .stores.memory import MemoryStore, Worker
+from .stores.servers import is_preloading
 from .ticket import Ticket
 
 _LONGEST_TENANT = 200
@@ -48,21 +54,37 @@ def tenant_key(tenant: object) -> str | None:
     text = str(tenant)
     if len(text) <= _LONGEST_TENANT:
         return text
+    from hashlib import blake2b
+
     return f"{text[:32]}...{blake2b(text.encode(errors='replace'), digest_size=16).hexdigest()}"
 
 
 class Engine:
-    def __init__(self, name: str, settings: Settings, on_shed: Callable[[Shed], object] | None) -> None:
+    _store: MemoryStore
+    _turn: AbstractContextManager[object]
+
+    def __init__(self, name: str, settings: Settings, store: object, on_shed: Callable[[Shed], object] | None) -> None:
         self.name = name
         self.settings, rules = settings.checked()
         self.clock: Callable[[], float] = monotonic
         self.scheduler = Scheduler(rules, random)
         self.log = ShedLog(name, on_shed)
+        self._choice = check_store(store)
         self._lock = native.new_lock()
-        self._store = MemoryStore(self._lock, lambda: self.clock())
-        self._turn = self._store.turn
-        self._history = History()
-        self._checkpoint_at = -inf
+        self._wake = partial(_wake_outbox, self.scheduler, self._lock)
+        self._worker = Worker(name, self.scheduler, self._lock, self._wake)
+        self._close_store: Callable[[], object] | None = None
+        self._start_unopened()
+        _engines.add(self)
+
+    def open(self) -> None:
+        """Join the other workers. First use does so too."""
+        if self._close_store is None and not is_preloading():
+            with self._lock:
+                if self._close_store is None:
+                    self._store = open_store(self._choice, self._worker, self.clock)
+                    self._close_store = finalize(self, _close, self._store, os.getpid())
+                    self._turn = self._store.turn
 
     def lane(self, class_name: str | None) -> Lane:
         """The class of that name. Without a name, `default` if there is one, else the highest."""
@@ -91,7 +113,7 @@ class Engine:
             if now >= self._checkpoint_at:
                 self._checkpoint(now)
             if self.settings.rates:
-                self._arrive_at_rate(ticket, now)
+                self._store.arrive_at_rate(ticket, self.settings.rates.get(ticket.route.lane.name, ()), now)
             else:
                 scheduler.arrive(ticket, now)
         if scheduler.outbox:
@@ -116,6 +138,7 @@ class Engine:
         """Count a ticket as shed in place of entering it."""
         with self._turn:
             self.scheduler.refuse(ticket, reason, self.clock(), retry_after=0.0)
+        self._wake()
 
     async def wait(self, ticket: GateTicket) -> None:
         """Return when the ticket has started or been refused."""
@@ -151,6 +174,7 @@ class Engine:
             log.write(shed, line=line)
 
     def count_unmatched(self) -> None:
+        self.open()
         with self._lock:
             self.scheduler.pool.lanes[0].tally[cells.UNMATCHED] += 1.0
 
@@ -170,7 +194,7 @@ class Engine:
             for lane in scheduler.pool.lanes:
                 total = self._store.totals(lane)
                 unmatched += int(total[cells.UNMATCHED])
-                accepting, wait = scheduler.outlook(lane, now)
+                accepting, wait = scheduler.triage.outlook(lane, now)
                 classes[lane.name] = class_snapshot(
                     total,
                     self._history.recent(lane.name, total, now),
@@ -180,9 +204,11 @@ class Engine:
                     estimated_wait=wait,
                     usual_service=max(route.run_times.curve.mean for route in lane.routes.values()),
                 )
+        self._wake()
         return Snapshot(
             name=self.name,
             scope=self._store.scope,
+            store_up=self._store.up,
             concurrency=scheduler.pool.limit,
             running=sum(figures.running for figures in classes.values()),
             waiting=sum(figures.waiting for figures in classes.values()),
@@ -190,26 +216,18 @@ class Engine:
             classes=classes,
         )
 
-    def _arrive_at_rate(self, ticket: GateTicket, now: float) -> None:
-        lane = ticket.route.lane
-        rates = self.settings.rates.get(lane.name, ())
-        key = (lane.name, repr(ticket.tenant))
-        quota = self._store.quota
-        if blocked_for := quota.blocked_for(rates, *key):
-            self.scheduler.refuse(ticket, Reason.RATE_LIMITED, now, retry_after=blocked_for)
-            return
-        self.scheduler.arrive(ticket, now)
-        if ticket.state != REFUSED:
-            quota.charge(rates, *key)
-
     def _next_sleep(self, ticket: GateTicket) -> float | None:
         """How long the waiter may sleep, or None if its fate is decided."""
         now = self.clock()
-        if ticket.state == OFFERED or (ticket.state == QUEUED and now >= ticket.start_by):
+        if ticket.state == OFFERED or now >= ticket.start_by or not self.scheduler.responsive:
             with self._turn:
-                self.scheduler.resume(ticket, now)
+                self.scheduler.resume(ticket, self.clock())
             self._wake()
-        return ticket.start_by - now if ticket.state in (QUEUED, OFFERED) else None
+        state = ticket.state
+        if state >= STARTED:
+            return None
+        # The keeper decides a claim within its time-outs, and then rings.
+        return ticket.start_by - now if state == QUEUED else 0.0 if state == OFFERED else 1.0
 
     def _give_up(self, ticket: GateTicket) -> None:
         self.abandon(ticket)
@@ -218,15 +236,73 @@ class Engine:
         else:
             self.finish(ticket, False)
 
-    def _wake(self) -> None:
-        if self.scheduler.outbox:
-            with self._lock:
-                decided, self.scheduler.outbox = self.scheduler.outbox, []
-            for ticket in decided:
-                # A waiter without an alarm yet will see its state before it sleeps.
-                if isinstance(ticket, GateTicket) and ticket.alarm:
-                    ticket.alarm.ring()
+    def _start_unopened(self) -> None:
+        self._store = MemoryStore(self._worker)
+        self._turn = _FirstTurn(self)
+        self._close_store = None
+        self._history = History()
+        self._checkpoint_at = -inf
+
+    def _start_afresh_in_child(self) -> None:
+        """A forked child keeps what was learned. Its parent's requests, counts and seat are not its own."""
+        self._store.disown()
+        self.scheduler.start_afresh()
+        self.log.start_afresh()
+        self._start_unopened()
 
     def _checkpoint(self, now: float) -> None:
         self._checkpoint_at = now + CHECKPOINT_EVERY
         self._history.add({lane.name: self._store.totals(lane) for lane in self.scheduler.pool.lanes}, now)
+
+
+class _FirstTurn:
+    """Stands in for the store's turn until the store is open."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = proxy(engine)
+
+    def __enter__(self) -> None:
+        self._engine.open()
+        self._engine._store.turn.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._engine._store.turn.__exit__(*error)
+
+
+def _wake_outbox(scheduler: Scheduler, lock: LockType) -> None:
+    if scheduler.outbox:
+        with lock:
+            decided, scheduler.outbox = scheduler.outbox, []
+        for ticket in decided:
+            # A waiter without an alarm yet will see its state before it sleeps.
+            if isinstance(ticket, GateTicket) and ticket.alarm:
+                ticket.alarm.ring()
+
+
+def _close(store: MemoryStore, pid: int) -> None:
+    if pid == os.getpid():
+        store.close()
+
+
+_engines: WeakSet[Engine] = WeakSet()
+# Locked across a fork, so that no child starts from half a decision.
+_forking: dict[int, list[Engine]] = {}
+
+
+def _before_fork() -> None:
+    engines = _forking[get_ident()] = sorted(_engines, key=id)
+    for engine in engines:
+        engine._lock.acquire()
+
+
+def _after_fork(in_child: bool) -> None:
+    for engine in _forking.pop(get_ident(), ()):
+        if in_child:
+            engine._start_afresh_in_child()
+        engine._lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=partial(_after_fork, False), after_in_child=partial(_after_fork, True)
+    )

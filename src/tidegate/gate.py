@@ -37,7 +37,7 @@ class Gate:
 
         self.name = checked_name(name)
         settings = Settings(concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce)
-        self._engine = Engine(self.name, settings, optional_function("on_shed", on_shed))
+        self._engine = Engine(self.name, settings, store, optional_function("on_shed", on_shed))
         watch(self)
 
     def slot(

@@ -41,6 +41,10 @@ _HISTOGRAMS = (
     ("wait_seconds", "waits", "Time from arrival to start."),
     ("service_seconds", "services", "Time from start to end."),
 )
+_PER_GATE: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str], ...] = (
+    (CounterMetricFamily, "unmatched", "Requests that no class took."),
+    (GaugeMetricFamily, "store_up", "0 while the store cannot be reached, and each worker keeps to an even share."),
+)
 _LABELS = ("gate", "class")
 
 
@@ -110,7 +114,8 @@ def _families(gates: list[Snapshot]) -> Iterator[Metric]:
             buckets = zip((*map(str, histogram.bounds), "+Inf"), histogram.counts, strict=True)
             histograms.add_metric(labels, list(buckets), histogram.seconds)
         yield histograms
-    family = CounterMetricFamily("tidegate_unmatched", "Requests that no class took.", labels=("gate",))
-    for gate in gates:
-        family.add_metric((gate.name,), gate.unmatched)
-    yield family
+    for kind, name, text in _PER_GATE:
+        family = kind(f"tidegate_{name}", text, labels=("gate",))
+        for gate in gates:
+            family.add_metric((gate.name,), getattr(gate, name))
+        yield family

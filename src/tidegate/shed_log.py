@@ -36,6 +36,9 @@ class ShedLog:
     def __init__(self, gate: str, hook: Callable[[Shed], object] | None) -> None:
         self._gate = gate
         self.hook = hook
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self._lock = native.new_lock()
         self._counts: dict[tuple[str, str], int] = {}
 

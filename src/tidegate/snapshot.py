@@ -57,6 +57,7 @@ class ClassSnapshot(Estimate):
 class Snapshot:
     name: str
     scope: str
+    store_up: bool
     concurrency: int
     running: int
     waiting: int

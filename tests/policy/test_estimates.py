@@ -93,9 +93,9 @@ def test_a_strained_flow_keeps_more_of_its_deadline():
 def test_refusals_leave_the_estimate_alone():
     rig = learned()
     rig.burst(10)
-    before = rig.scheduler.outlook(rig.pool.lanes[0], rig.now)
+    before = rig.scheduler.triage.outlook(rig.pool.lanes[0], rig.now)
     rig.burst(200, patience=0)
-    assert rig.scheduler.outlook(rig.pool.lanes[0], rig.now) == before
+    assert rig.scheduler.triage.outlook(rig.pool.lanes[0], rig.now) == before
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ class PolicyMachine(RuleBasedStateMachine):
         rig.wake()
         rig.serve_all()
         assert {request.state for request in rig.requests} <= {ENDED, REFUSED}
-        assert (rig.pool.held, rig.pool.waiting, rig.pool.holding) == (0, 0, set())
+        assert (rig.pool.held, rig.pool.waiting, rig.pool.holding) == (0, 0, {})
         ended, refused = self.count(ENDED), self.count(REFUSED)
         for lane in rig.pool.lanes:
             tally = lane.tally

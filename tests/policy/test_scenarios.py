@@ -4,7 +4,7 @@ import pytest
 
 from tests.benchmarks.simulated import compare, mean_figures, play_gate, prediction_error, returners_admitted
 from tests.benchmarks.workloads import STANDARD, VARIED
-from tidegate.policy import scheduler
+from tidegate.policy import triage
 from tidegate.simulation.outcome import figures
 from tidegate.simulation.simulator import GateSimulation
 
@@ -49,7 +49,7 @@ def test_the_policy_has_no_time_scale(scale, monkeypatch):
     expected = [each.on_time for each in GateSimulation(rules).play(tasks)]
 
     # The cap on Retry-After belongs to the wire format, and is the one figure in seconds.
-    monkeypatch.setattr(scheduler, "LONGEST_RETRY_AFTER", 60 * scale)
+    monkeypatch.setattr(triage, "LONGEST_RETRY_AFTER", 60 * scale)
     stream = tasks[0].stream
     scaled = [task._make((task.at * scale, task.work * scale, task.deadline * scale, None, stream)) for task in tasks]
     classes = tuple(each._replace(max_wait=each.max_wait * scale) for each in rules.classes)

@@ -146,13 +146,13 @@ def nginx(upstream, directives=""):
 
 
 @contextmanager
-def launch(name, command, *, env=None, unix=False, cwd=ROOT, ready=Server.answers):
+def launch(name, command, *, env=None, unix=False, cwd=ROOT, ready=Server.answers, port=None):
     """Run `command(address, directory)`, and wait until `ready(server)`."""
     # Not pytest's tmp_path, which can be too long for a unix socket.
     with tempfile.TemporaryDirectory(prefix="tidegate-test-") as temporary:
         directory = Path(temporary)
         for tries_left in (2, 1, 0):
-            address = str(directory / "socket") if unix else ("127.0.0.1", free_port())
+            address = str(directory / "socket") if unix else ("127.0.0.1", port or free_port())
             server = Server(name, command(address, directory), address, directory, env, cwd)
             try:
                 if _comes_up(server, ready):

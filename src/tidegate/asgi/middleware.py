@@ -36,8 +36,9 @@ class GateMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            # A new lifespan means a new event loop.
-            self._prepared_for = None if scope["type"] == "lifespan" else self._prepared_for
+            if scope["type"] == "lifespan":  # a new event loop, and a worker that the others should count
+                self._prepared_for = None
+                self._engine.open()
             return await self.app(scope, receive, send)
         door, engine = self._door, self._engine
         if self._prepared_for is not engine.settings:

@@ -1,6 +1,7 @@
 """Who holds slots and who waits: requests, in flows, on routes, in one lane per class.
 
 Counts named `held` and `waiting` include other workers' requests. The collections hold this worker's alone.
+Dictionaries stand in for sets, so that a seeded simulation repeats exactly.
 """
 
 from collections import OrderedDict
@@ -14,16 +15,21 @@ from .run_times import RunTimes
 from .strain import Strained
 from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
 
-# A request's states. An offered request holds a slot, but has not woken to take it yet.
+# A request's states. A claiming request holds a slot unless the store says otherwise. An offered one holds it for
+# certain, but has not woken to take it yet.
 NEW: Final = 0
 QUEUED: Final = 1
-OFFERED: Final = 2
-STARTED: Final = 3
-ENDED: Final = 4
-REFUSED: Final = 5
+CLAIMING: Final = 2
+OFFERED: Final = 3
+STARTED: Final = 4
+ENDED: Final = 5
+REFUSED: Final = 6
 
 # The route of work that no pattern names.
 ANY_ROUTE: Final = "*"
+
+# Earlier than any instant, but finite, so that it can be written in a row.
+NEVER: Final = -1e15
 
 # A flow's claim to the next slot, best first: slots held, whether its head is a retry, and since when it waits.
 Rank = tuple[int, bool, float]
@@ -51,6 +57,12 @@ class Request:
         self.backlog = 0.0  # how long it sat in the server's own queue
         self.crowded = False  # the server has no thread to spare for it
 
+    def patient_until(self) -> float:
+        return self.arrived + min(self.route.lane.max_wait, self.patience)
+
+    def has_queued(self) -> bool:
+        return self.start_by != inf
+
 
 class Flow(Strained):
     """One tenant's requests on one route."""
@@ -70,8 +82,8 @@ class Flow(Strained):
         self.route = route
         self.tenant = tenant
         self.retries = 0
-        self.served_at = -inf
-        self.holders: set[Request] = set()
+        self.served_at = NEVER
+        self.holders: dict[Request, None] = {}
         self.queues: tuple[OrderedDict[Request, None], ...] = ()  # first attempts, then retries
 
     def total_strain(self) -> float:
@@ -126,9 +138,10 @@ class Lane:
         self.held = 0
         self.waiting = 0
         self.waiters: OrderedDict[Request, None] = OrderedDict()
+        self.queued_flows: dict[Flow, None] = {}
         self.backlogged = 0
         self.backlogged_held = 0
-        self.backlogged_routes: set[Route] = set()
+        self.backlogged_routes: dict[Route, None] = {}
         self._claims: list[tuple[Rank, int, Flow]] = []
         self._by_length: dict[int, dict[Flow, None]] = {}
         self._longest = 0
@@ -139,17 +152,23 @@ class Lane:
             route = self.routes[name] = Route(self, name)
         return route
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, first: bool) -> None:
         flow = request.flow
         if not flow.queues:
             flow.queues = (OrderedDict(), OrderedDict())
-        flow.queues[request.is_retry][request] = None
-        self.waiters[request] = None
+        for queue in (flow.queues[request.is_retry], self.waiters):
+            queue[request] = None
+            if first:
+                queue.move_to_end(request, last=False)
+        self.queued_flows[flow] = None
         self._count(request, 1)
 
     def remove(self, request: Request) -> None:
-        del request.flow.queues[request.is_retry][request]
+        flow = request.flow
+        del flow.queues[request.is_retry][request]
         del self.waiters[request]
+        if not any(flow.queues):
+            del self.queued_flows[flow]
         self._count(request, -1)
 
     def next_flow(self) -> Flow:
@@ -159,10 +178,10 @@ class Lane:
             heappop(claims)
         return claims[0][2]
 
-    def longest_flow(self) -> Flow:
+    def longest_flows(self) -> dict[Flow, None]:
         while self._longest not in self._by_length:
             self._longest -= 1
-        return next(reversed(self._by_length[self._longest]))
+        return self._by_length[self._longest]
 
     def refile(self, flow: Flow) -> None:
         """Bring the indexes up to date after a change to a flow that has, or had, waiters."""
@@ -194,9 +213,9 @@ class Lane:
             self._longest = max(self._longest, waiting)
         self.backlogged += bool(waiting) - bool(was)
         if flow.route.waiting:
-            self.backlogged_routes.add(flow.route)
+            self.backlogged_routes[flow.route] = None
         else:
-            self.backlogged_routes.discard(flow.route)
+            self.backlogged_routes.pop(flow.route, None)
 
     def _count(self, request: Request, change: int) -> None:
         flow, tally = request.flow, self.tally

@@ -1,6 +1,6 @@
 """The slots, the lanes that share them, and the books on both."""
 
-from math import inf
+from math import ceil, inf
 
 from .flows import Flow, Lane, Request, Route
 from .rules import Rules
@@ -11,8 +11,10 @@ class Pool:
         self.lanes: list[Lane] = []  # highest first
         self.held = 0
         self.waiting = 0
-        self.holding: set[Flow] = set()
+        self.holding: dict[Flow, None] = {}
         self.last_start = -inf
+        self.changes = 0  # to this worker's own slots and waiters
+        self._bounds: dict[str, int] = {}
         self._flows = 0
         self.configure(rules)
 
@@ -30,16 +32,14 @@ class Pool:
             self.lanes.append(lane)
         for rank, lane in enumerate(self.lanes):
             lane.rank, lane.max_wait, lane.deadline = rank, lane.rules.max_wait, lane.rules.deadline
-        self.set_limit(rules.concurrency)
+        self.lanes_by_name = {lane.name: lane for lane in self.lanes}
+        self._share_out()
 
-    def set_limit(self, limit: int) -> None:
-        """Run at most `limit` at once. Below the configured concurrency, reserves shrink in proportion."""
-        self.limit = limit
-        scale = min(1.0, limit / self.rules.concurrency)
-        self.reserves = {lane: int(lane.rules.reserved * scale) for lane in self.lanes if lane.rules.reserved}
-        self.unreserved = limit - sum(self.reserves.values())
-        for lane in self.lanes:
-            lane.cap = min(lane.rules.cap or limit, self.unreserved + self.reserves.get(lane, 0))
+    def bound(self, cause: str, most: int | None) -> None:
+        """Keep the limit at `most` or below, until the same `cause` lifts that with None."""
+        if most != self._bounds.pop(cause, None) or most is not None:
+            self._bounds.update({} if most is None else {cause: most})
+            self._share_out()
 
     def room(self, lane: Lane) -> int:
         """How many more slots `lane` could take now."""
@@ -60,12 +60,13 @@ class Pool:
     def hold(self, request: Request, now: float) -> None:
         flow = request.flow
         route = flow.route
-        flow.holders.add(request)
+        flow.holders[request] = None
         flow.held += 1
         route.held += 1
         route.lane.held += 1
         self.held += 1
-        self.holding.add(flow)
+        self.changes += 1
+        self.holding[flow] = None
         request.started = flow.served_at = self.last_start = now
         if flow.waiting:
             route.lane.refile(flow)
@@ -77,27 +78,61 @@ class Pool:
     def release(self, request: Request) -> None:
         flow = request.flow
         route = flow.route
-        flow.holders.remove(request)
+        del flow.holders[request]
         flow.held -= 1
         route.held -= 1
         route.lane.held -= 1
         self.held -= 1
+        self.changes += 1
         if not flow.held:
-            self.holding.remove(flow)
-            if flow.strain and not flow.waiting:
-                flow.note_idle()
-            if route.strain and not (route.held or route.waiting):
-                route.note_idle()
+            self._note_empty(flow)
         if flow.waiting:
             route.lane.refile(flow)
 
-    def enqueue(self, request: Request) -> None:
-        request.route.lane.add(request)
+    def enqueue(self, request: Request, *, first: bool = False) -> None:
+        request.route.lane.add(request, first)
         self.waiting += 1
+        self.changes += 1
 
     def dequeue(self, request: Request) -> None:
         request.route.lane.remove(request)
         self.waiting -= 1
+        self.changes += 1
+
+    def count_elsewhere(self, flow: Flow, held: int, waiting: int, retries: int) -> None:
+        """Add to, or take from, the flow's requests in other workers."""
+        route = flow.route
+        counted: Flow | Route | Lane | Pool
+        for counted in (flow, route, route.lane, self):
+            counted.held += held
+            counted.waiting += waiting
+        flow.retries += retries
+        if flow.held:
+            self.holding[flow] = None
+        else:
+            self._note_empty(flow)
+        if flow.waiting or waiting:
+            route.lane.refile(flow)
+
+    def _note_empty(self, flow: Flow) -> None:
+        self.holding.pop(flow, None)
+        if flow.strain and not flow.waiting:
+            flow.note_idle()
+        route = flow.route
+        if route.strain and not (route.held or route.waiting):
+            route.note_idle()
+
+    def _share_out(self) -> None:
+        """Below the configured concurrency, reserves and classes' caps shrink in proportion."""
+        self.limit = limit = min([self.rules.concurrency, *self._bounds.values()])
+        scale = limit / self.rules.concurrency
+        self.reserves = {lane: int(lane.rules.reserved * scale) for lane in self.lanes if lane.rules.reserved}
+        self.unreserved = limit - sum(self.reserves.values())
+        for lane in self.lanes:
+            cap = ceil(lane.rules.cap * scale) if lane.rules.cap else limit
+            lane.cap = max(1, min(cap, self.unreserved + self.reserves.get(lane, 0)))
+        # While fewer slots than this are held, any class can take one.
+        self.room_for_all = min(self.unreserved, *(lane.cap for lane in self.lanes))
 
     def _forget_idle_flows(self) -> None:
         self._flows = 0

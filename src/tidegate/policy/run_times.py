@@ -47,13 +47,15 @@ class RunTimes:
         self.unread = 0
         self.curve = Curve()
 
-    def add_unfinished(self, seconds: float) -> None:
-        """Note a failed or cut run. One that ended early says nothing, and must not make work look cheap."""
-        if self.unread > len(self.runs) >> 1:
-            self.refit((), None)
-        if not self.curve.times or self.curve.chance(seconds) >= self.curve.finished[-1] / 2:
-            self.runs.append((seconds, False))
-            self.unread += 1
+    def add(self, seconds: float, complete: bool) -> None:
+        if not complete:
+            if self.unread > len(self.runs) >> 1:
+                self.refit((), None)
+            # A failed or cut run that ended early says nothing, and must not make work look cheap.
+            if self.curve.times and self.curve.chance(seconds) < self.curve.finished[-1] / 2:
+                return
+        self.runs.append((seconds, complete))
+        self.unread += 1
 
     def refit(self, ages: Iterable[float], guess: float | None) -> None:
         """Estimate anew from the runs that have ended and the `ages` of those still going."""

@@ -1,8 +1,8 @@
 """Every change of a request's state.
 
-    NEW ──────────────────────▶ STARTED ──▶ ENDED
-     ├──▶ QUEUED ──▶ OFFERED ──▶ ┘
-     └───────┴──────────┴──────▶ REFUSED
+    NEW ──────────────────────────────────────▶ STARTED ──▶ ENDED
+     ├──▶ QUEUED ──▶ (CLAIMING) ──▶ OFFERED ──▶ ┘
+     └───────┴───────────┴─────────────┴──────▶ REFUSED
 
 1. A request takes a free slot at once, unless another class has reserved it.
 2. Otherwise it gets a start-by time: the end of its patience, or the last start that is worth the work.
@@ -17,11 +17,12 @@ When a call decides the fate of a queued request, that request goes to `outbox`,
 """
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable
 
 from ..errors import Reason
-from .flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED, Flow, Lane, Request
-from .forecast import Forecast
+from .flows import CLAIMING, ENDED, OFFERED, QUEUED, REFUSED, STARTED, Flow, Lane, Request, Route
+from .peers import Peers
 from .pool import Pool
 from .rules import Rules
 from .tally import (
@@ -34,17 +35,24 @@ from .tally import (
     SHED,
     WAIT_SECONDS,
     WAITS,
+    new_tally,
 )
-
-LONGEST_RETRY_AFTER = 60.0
+from .triage import Triage
 
 
 class Scheduler:
     def __init__(self, rules: Rules, random: Callable[[], float]) -> None:
         self.pool = Pool(rules)
-        self.forecast = Forecast(self.pool)
+        self.peers = Peers(self.pool)
+        self.triage = Triage(self.pool, self.peers, random)
         self.outbox: list[Request] = []
-        self._random = random
+        # While other workers' rows may be out of date, a slot that is taken is only claimed.
+        self.certain = True
+        self.claims: list[Request] = []
+        # False while this worker's waiters do not wake to take their slots.
+        self.responsive = True
+        # Runs that other workers have yet to learn from, if there are any workers to tell.
+        self.lessons: deque[tuple[Route, float, bool]] | None = None
 
     def arrive(self, request: Request, now: float) -> None:
         """Start, queue or refuse a new request."""
@@ -57,32 +65,41 @@ class Scheduler:
         elif request.backlog > lane.max_wait:
             self.refuse(request, Reason.WAIT_TOO_LONG, now)
         elif (
-            # Nobody who could use a free slot is waiting, because freed slots are handed on at once.
-            ((pool.held < pool.unreserved and lane.held < lane.cap) or pool.room(lane) > 0) and not request.crowded
+            # Nobody in this worker who could use a free slot is waiting, because freed slots are handed on at once.
+            (pool.held < pool.room_for_all or pool.room(lane) > 0)
+            and not request.crowded
+            and (not self.peers.waiting or self._may_pass_peers(request, now))
         ):
             pool.hold(request, now)
-            self._start(request, now)
+            if self.certain:
+                self._start(request, now)
+            else:
+                self._claim(request)
         else:
             self._queue_or_refuse(request, now)
 
     def resume(self, request: Request, now: float) -> None:
         """The owner of a queued or offered request has woken, by itself or because it was in `outbox`."""
+        if not self.responsive:
+            self.responsive = True
+            self.pool.changes += 1
+            self.dispatch(now)
         if request.state == OFFERED:
             if request.deadline <= now:
                 self.leave(request, Reason.EXPIRED, now)
             else:
                 self._start(request, now)
         elif request.state == QUEUED and request.start_by <= now:
-            self.leave(request, self._too_late(request), now)
+            self.leave(request, _too_late(request), now)
 
-    def leave(self, request: Request, reason: Reason, now: float) -> None:
+    def leave(self, request: Request, reason: Reason, now: float, retry_after: float | None = None) -> None:
         """Withdraw a request, unless it has started or has been refused already."""
         if request.state == QUEUED:
             self.pool.dequeue(request)
-            self.refuse(request, reason, now)
-        elif request.state == OFFERED:
+            self.refuse(request, reason, now, retry_after)
+        elif request.state in (CLAIMING, OFFERED):
             self.pool.release(request)
-            self.refuse(request, reason, now)
+            self.refuse(request, reason, now, retry_after)
             self.dispatch(now)
 
     def finish(self, request: Request, complete: bool, now: float) -> None:
@@ -101,12 +118,9 @@ class Scheduler:
             tally[LATE_SECONDS] += seconds
             if request.started > request.arrived:
                 request.flow.note_loss()
-        times = route.run_times
-        if complete:
-            times.runs.append((seconds, True))
-            times.unread += 1
-        else:
-            times.add_unfinished(seconds)
+        route.run_times.add(seconds, complete)
+        if self.lessons is not None:
+            self.lessons.append((route, seconds, complete))
         pool = self.pool
         pool.release(request)
         if pool.waiting:
@@ -114,17 +128,25 @@ class Scheduler:
 
     def dispatch(self, now: float) -> None:
         """Offer every free slot that a waiter may take."""
-        pool = self.pool
-        while pool.held < pool.limit and (lane := self._next_lane()):
+        pool, peers = self.pool, self.peers
+        while pool.held < pool.limit and self.responsive and (lane := self._next_lane()):
             request = lane.next_flow().head()
             assert request is not None
+            if peers.waiting and not peers.let_pass(request, now):
+                break
             pool.dequeue(request)
             if request.start_by < now:
-                self.refuse(request, self._too_late(request), now)
-            else:
+                self.refuse(request, _too_late(request), now)
+                self.outbox.append(request)
+            elif self.certain:
                 pool.hold(request, now)
                 request.state = OFFERED
-            self.outbox.append(request)
+                self.outbox.append(request)
+            else:
+                pool.hold(request, now)
+                self._claim(request)
+        if peers.waiting and pool.held < pool.limit:
+            peers.offer()
 
     def refuse(self, request: Request, reason: Reason, now: float, retry_after: float | None = None) -> None:
         """Shed a request that neither waits nor holds a slot."""
@@ -137,18 +159,39 @@ class Scheduler:
         elif reason is not Reason.ABANDONED:
             if request.deadline > request.arrived:
                 request.flow.note_loss()
-            self._tell_when_to_return(request, now)
+            self.triage.tell_when_to_return(request, now)
 
-    def outlook(self, lane: Lane, now: float) -> tuple[bool, float]:
-        """Whether a first attempt that arrived now would be accepted on `lane`'s busiest route, and its wait."""
+    def displace_last(self, flow: Flow, now: float) -> bool:
+        """Shed the flow's last waiter. If it is another worker's, wake that worker and return False."""
+        if last := self.peers.last_waiter(flow):
+            self._displace(last, now)
+        else:
+            self.peers.wake_owner_of_last(flow)
+        return last is not None
+
+    def displace_hopeless(self, lanes: list[Lane], arrival: Request | None, now: float) -> None:
+        hopeless, longest_flow = self.triage.hopeless, self.peers.longest_flow
+        for lane in reversed(lanes):
+            while lane.waiters and (last := hopeless(longest_flow(lane), now)) and last is not arrival:
+                self._displace(last, now)
+        while arrival and arrival.flow.retries and (last := hopeless(arrival.flow, now)) and last is not arrival:
+            self._displace(last, now)
+
+    def start_afresh(self) -> None:
+        """Forget every request and every count, as a new worker would have none."""
         pool = self.pool
-        if pool.room(lane) > 0:
-            return True, 0.0
-        route = max(lane.routes.values(), key=lambda route: (route.waiting, route.held))
-        request = Request(route, None, now, now + lane.deadline)
-        request.flow = route.flows.get(None) or Flow(route, None)
-        refusal = self._judge(request, now) or (self._is_full(request) and not self._loser_to(request))
-        return not refusal, request.estimated_wait
+        self.peers.forget_all()
+        for request in [each for lane in pool.lanes for each in lane.waiters]:
+            pool.dequeue(request)
+            request.state, request.reason = REFUSED, Reason.ABANDONED
+        for request in [each for flow in pool.holding for each in flow.holders]:
+            pool.release(request)
+            request.state = ENDED
+        for lane in pool.lanes:
+            lane.tally = new_tally()
+        pool.bound("outage", None)
+        self.outbox, self.claims, self.lessons = [], [], None
+        self.certain = self.responsive = True
 
     def _start(self, request: Request, now: float) -> None:
         request.state = STARTED
@@ -162,77 +205,38 @@ class Scheduler:
         else:
             tally[WAITS] += 1.0
 
+    def _claim(self, request: Request) -> None:
+        request.state = CLAIMING
+        self.claims.append(request)
+
+    def _may_pass_peers(self, request: Request, now: float) -> bool:
+        request.is_retry = request.attempt > 1 and self.pool.rules.retries_last
+        return self.peers.let_pass(request, now)
+
     def _queue_or_refuse(self, request: Request, now: float) -> None:
         pool = self.pool
         request.is_retry = request.attempt > 1 and pool.rules.retries_last
-        reason = self._judge(request, now)
-        if reason is None and self._is_full(request):
-            if loser := self._loser_to(request):
-                self._displace(loser, now)
-            else:
-                reason = Reason.QUEUE_FULL
+        reason = self.triage.judge(request, now)
+        if reason is None and self.triage.is_full(request) and not self._make_room(request, now):
+            reason = Reason.QUEUE_FULL
         if reason:
             self.refuse(request, reason, now)
             return
         request.state = QUEUED
         pool.enqueue(request)
-        if request.crowded:
+        if pool.held < pool.limit:
             self.dispatch(now)
-        self._displace_hopeless(request, now)
+        self.displace_hopeless(pool.lanes[request.route.lane.rank :], request, now)
 
-    def _judge(self, request: Request, now: float) -> Reason | None:
-        """Set the request's predicted wait and start-by time, and say why it should not wait, if so."""
-        flow, route = request.flow, request.route
-        patient_until = request.arrived + min(route.lane.max_wait, request.patience)
-        if request.crowded and self.pool.room(route.lane) > 0:
-            request.start_by = max(patient_until, now)
-            return None
-        place = 1 + flow.waiting - (0 if request.is_retry else flow.retries)
-        request.estimated_wait = wait = self.forecast.wait(flow, place, now)
-        if patient_until <= now:
-            return Reason.QUEUE_FULL
-        if not (route.held or route.waiting):
-            # An idle route may always queue one probe, or a bad estimate could lock it out for good.
-            request.start_by = min(patient_until, request.deadline)
-            return None
-        if not self.forecast.is_worth_waiting(request, patient_until - now, now):
-            return Reason.WAIT_TOO_LONG
-        request.start_by = min(patient_until, self.forecast.last_useful_start(request, now))
-        return Reason.DEADLINE_TOO_CLOSE if now + wait > request.start_by else None
-
-    def _is_full(self, request: Request) -> bool:
-        pool, lane = self.pool, request.route.lane
-        return request.crowded or lane.waiting >= lane.rules.max_waiting or pool.waiting >= pool.rules.max_waiting
-
-    def _loser_to(self, request: Request) -> Request | None:
-        """The waiter that gives way to `request` in a full queue, if any."""
-        own, own_lane = request.flow, request.route.lane
-        lanes = [own_lane] if own_lane.waiting >= own_lane.rules.max_waiting else self.pool.lanes[own_lane.rank :]
-        for lane in reversed(lanes):
-            if lane.waiting:
-                flow = lane.longest_flow()
-                if lane is not own_lane or flow.waiting > own.waiting + 1:
-                    return flow.tail()
-                if own.retries and not request.is_retry:
-                    return own.tail()
-        return None
-
-    def _displace_hopeless(self, arrival: Request, now: float) -> None:
-        for lane in reversed(self.pool.lanes[arrival.route.lane.rank :]):
-            while lane.waiting and self._displace_if_hopeless(lane.longest_flow(), arrival, now):
-                pass
-        while arrival.flow.retries and self._displace_if_hopeless(arrival.flow, arrival, now):
-            pass
-
-    def _displace_if_hopeless(self, flow: Flow, arrival: Request, now: float) -> bool:
-        last = flow.tail()
-        is_probe = flow.route.waiting == 1 and not flow.route.held
-        if last is None or last is arrival or is_probe:
+    def _make_room(self, request: Request, now: float) -> bool:
+        flow = self.triage.gives_way_to(request)
+        if flow is None:
             return False
-        if now + self.forecast.wait(flow, flow.waiting, now) <= last.start_by:
-            return False
-        self._displace(last, now)
-        return True
+        if request.crowded and (last := flow.tail()):
+            self._displace(last, now)
+            return True
+        # Until another worker has given way, the queue is over its cap. This worker's part of it never is.
+        return self.displace_last(flow, now) or self.pool.waiting - self.peers.waiting < self.pool.rules.max_waiting
 
     def _displace(self, request: Request, now: float) -> None:
         self.leave(request, Reason.DISPLACED, now)
@@ -248,21 +252,6 @@ class Scheduler:
                 return lane
         return None
 
-    def _too_late(self, request: Request) -> Reason:
-        patient_until = request.arrived + min(request.route.lane.max_wait, request.patience)
-        return Reason.EXPIRED if request.start_by < patient_until else Reason.WAIT_TOO_LONG
 
-    def _tell_when_to_return(self, request: Request, now: float) -> None:
-        """Wait out the queue, and the callers who were told to return before this one."""
-        flow = request.flow
-        place = flow.waiting + 1
-        request.estimated_wait = wait = self.forecast.wait(flow, place, now)
-        calm = 1 - flow.total_strain()
-        # Under a standing overload newcomers take every slot, so there is no later turn to promise.
-        promised = max(flow.promised_until - now, 0.0) + wait / place * calm
-        flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
-        # The more run times vary, the longer until a slot is likely free.
-        likely = max(wait, promised) * (1 + calm * min(1.0, flow.route.run_times.curve.spread) * 0.75)
-        # Without evidence, a second is the least that every client understands.
-        soonest = min(likely or 1.0, LONGEST_RETRY_AFTER / 1.5)
-        request.retry_after = soonest * (1 + self._random() / 2)
+def _too_late(request: Request) -> Reason:
+    return Reason.EXPIRED if request.start_by < request.patient_until() else Reason.WAIT_TOO_LONG

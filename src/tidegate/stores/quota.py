@@ -79,6 +79,12 @@ class Quota:
         ends = max((self._limiter.get_window_stats(rate, *key).reset_time for rate in spent), default=None)
         return 0.0 if ends is None else max(ends - self._clock(), 0.001)
 
-    def charge(self, rates: Sequence[RateLimitItem], *key: str) -> None:
-        for rate in rates:
-            self._limiter.hit(rate, *key)
+    def charge(self, rates: Sequence[RateLimitItem], *key: str) -> bool:
+        """Whether every rate had room. Those after one that had none are not charged."""
+        return all(self._limiter.hit(rate, *key) for rate in rates)
+
+    def block(self, rate: RateLimitItem, seconds: float, *key: str) -> None:
+        """Remember that another storage has refused `key`, so that a flood need not ask it again."""
+        storage = self._limiter.storage
+        storage.clear(rate.key_for(*key))
+        storage.incr(rate.key_for(*key), seconds, rate.amount)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..engine import GateTicket
 from ..errors import DeadlineExceeded, Overloaded, Reason
-from ..policy.scheduler import LONGEST_RETRY_AFTER
+from ..policy.triage import LONGEST_RETRY_AFTER
 from ..ticket import CURRENT
 
 Headers = list[tuple[bytes, bytes]]

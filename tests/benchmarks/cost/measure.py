@@ -11,12 +11,14 @@ import sys
 from collections import defaultdict
 from contextlib import closing
 from functools import partial
+from itertools import cycle
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from tidegate import Gate, RequestClass, asgi, metrics, protect, wsgi
 
-from . import peers
+from . import peers, stores
 from .queueing import Crowd, bytes_per_waiter
 from .requests import HEADERS, ROUTE, asgi_app, time_asgi, time_wsgi, wsgi_app
 
@@ -29,11 +31,16 @@ def gate(routes=2, **settings):
     return Gate(8, routes=[*others, ROUTE], name="bench", **settings)
 
 
-def full_gate():
-    """A gate that refuses on its predicted wait, the dearest way."""
-    gate = Gate(1, classes=[RequestClass("a", routes=[ROUTE], service_time=10_000)], name="full")
-    app = asgi.GateMiddleware(lambda *_: asyncio.Event().wait(), gate=gate)
-    return gate, asyncio.create_task(time_asgi(app, 1))
+def hold_a_slot(gate):
+    return asyncio.create_task(time_asgi(asgi.GateMiddleware(lambda *_: asyncio.Event().wait(), gate=gate), 1))
+
+
+def busy_workers(store, holders):
+    """Four workers, each with a run in progress, that take requests in turn and so meet each other's changes."""
+    gates = [Gate(32, routes=[ROUTE], store=store) for _ in range(4)]
+    holders += [hold_a_slot(each) for each in gates]
+    turns = cycle([asgi.GateMiddleware(asgi_app, gate=each) for each in gates])
+    return lambda *request: next(turns)(*request)
 
 
 def protected(app, gate):
@@ -66,7 +73,10 @@ def time_calls(function, count=COUNT):
 
 def time_import(module):
     code = f"from time import perf_counter as t; began = t(); import {module}; print(t() - began)"
-    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    # An installed package has its bytecode.
+    with TemporaryDirectory() as cache:
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        return min(float(subprocess.check_output([sys.executable, "-c", code], env=env)) for _ in range(6))
 
 
 async def in_rounds(timers, rounds):
@@ -89,7 +99,10 @@ async def time_requests(rounds):
     def gated_asgi(gate):
         return asgi.GateMiddleware(asgi_app, gate=gate)
 
-    refusing, holder = full_gate()
+    # It refuses on its predicted wait, the dearest way.
+    refusing = Gate(1, classes=[RequestClass("a", routes=[ROUTE], service_time=10_000)], name="full")
+    holders = [hold_a_slot(refusing)]
+    four_workers = busy_workers(stores.fresh_host(), holders)
     await asyncio.sleep(0)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -107,6 +120,8 @@ async def time_requests(rounds):
             "slowapi": on_asgi(peers.with_slowapi(peers.starlette_app())),
             "flask-limiter": on_wsgi(peers.with_flask_limiter(peers.flask_app())),
             "asgi": on_asgi(gated_asgi(gate())),
+            "asgi, host": on_asgi(gated_asgi(gate(store=stores.fresh_host()))),
+            "asgi, host, in turns": on_asgi(four_workers),
             "asgi, 200 routes": on_asgi(gated_asgi(gate(200))),
             "asgi, 100 headers": on_asgi(gated_asgi(gate()), headers=MANY_HEADERS),
             "asgi refusal": on_asgi(gated_asgi(refusing), status=429),
@@ -120,7 +135,8 @@ async def time_requests(rounds):
             "with slot": partial(time_with, gate().slot),
         }
         seconds = await in_rounds(timers, rounds)
-    holder.cancel()
+    for holder in holders:
+        holder.cancel()
     return seconds
 
 
@@ -155,6 +171,7 @@ async def measure(rounds=40):
     semaphore, slowapi = added("semaphore", "wsgi"), added("slowapi", "starlette")
     flask_limiter = added("flask-limiter", "flask")
     scraped = gate()
+    shared = await stores.measure()
     return [
         row("bulklink `slot()`", bulklink),
         row("semaphore with five meters", semaphore),
@@ -162,6 +179,8 @@ async def measure(rounds=40):
         row("flask-limiter", flask_limiter),
         row("ASGI, admitted at once", on_asgi, "bulklink", bulklink, 0.5),
         row("WSGI, admitted at once, on a TCP socket", on_wsgi, "the semaphore", semaphore, 2),
+        row("ASGI, host store", added("asgi, host", "asgi"), "bulklink", bulklink, 1),
+        row("the same, four busy workers in turn", added("asgi, host, in turns", "asgi"), "bulklink", bulklink, 1),
         row("`protect` on Starlette", added("starlette", "starlette"), "slowapi", slowapi, 0.5),
         row("`protect` on Flask", added("flask", "flask"), "flask-limiter", flask_limiter, 0.5),
         row("ASGI refusal, logged", raw["asgi refusal"], "an admission", on_asgi, 3),
@@ -176,6 +195,7 @@ async def measure(rounds=40):
         row("`gate.snapshot()`", time_calls(scraped.snapshot)),
         row("collecting one gate's metrics", time_calls(lambda: list(metrics.GateCollector(scraped).collect()))),
         row("`import tidegate`", time_import("tidegate"), "bulklink", time_import("bulklink")),
+        *shared,
     ]
 
 

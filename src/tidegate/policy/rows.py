@@ -1,0 +1,105 @@
+"""A worker's row: all that the others need to know about its slots and waiters, as plain data.
+
+A row is always written whole, so nothing can drift. It names its classes, so workers with different settings can
+mix. Instants are on the writer's clock.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+from math import isfinite
+from typing import Any, Final, NamedTuple
+
+from .flows import Flow
+from .pool import Pool
+
+FORMAT: Final = 1
+# The tenant of the entry that sums up a class's unnamed flows.
+SURPLUS: Final = "\0surplus"
+
+# The format, whether the worker can start its waiters, and an `Entry` for each flow.
+Row = tuple[int, bool, list[tuple[Any, ...]]]
+IDLE_ROW: Final[Row] = (FORMAT, True, [])
+
+
+class Entry(NamedTuple):
+    class_name: str
+    route: str
+    tenant: str | None
+    held: int
+    served_at: float
+    strain: float
+    route_strain: float
+    waiting: int = 0
+    retries: int = 0
+    head_is_retry: bool = False
+    head_arrived: float = 0.0
+    tail_arrived: float = 0.0
+
+    def shifted(self, seconds: float) -> "Entry":
+        head, tail = self.head_arrived + seconds, self.tail_arrived + seconds
+        return self._replace(served_at=self.served_at + seconds, head_arrived=head, tail_arrived=tail)
+
+
+def write_row(pool: Pool, responsive: bool, most_flows: int) -> Row:
+    flows: Iterable[Flow] = pool.holding
+    if pool.waiting:
+        # Each lane's best claim comes first, so that it is never among the surplus.
+        lanes = [lane for lane in pool.lanes if lane.waiters]
+        best = [lane.next_flow() for lane in lanes]
+        flows = dict.fromkeys([*best, *pool.holding, *(flow for lane in lanes for flow in lane.queued_flows)])
+    entries: list[tuple[Any, ...]] = []
+    for flow in flows:
+        if flow.holders or flow.rank:
+            if len(entries) == most_flows:
+                return FORMAT, responsive, entries + _surplus(pool, entries)
+            route = flow.route
+            entry = (route.lane.name, route.name, flow.tenant, len(flow.holders), flow.served_at)
+            entries.append((*entry, flow.strain, route.strain, *(_queue(flow) if flow.rank else ())))
+    return FORMAT, responsive, entries
+
+
+def read_row(row: Any) -> tuple[bool, list[Entry]]:
+    """Raises `ValueError` for anything but a row of this format."""
+    try:
+        version, responsive, entries = row
+        if version != FORMAT:
+            raise ValueError(f"format {version!r:.20}, where this worker reads {FORMAT}")
+        entries = [Entry(*entry) for entry in entries]
+        for name, route, tenant, held, served_at, strain, route_strain, waiting, retries, _, head, tail in entries:
+            if not (
+                type(name) is type(route) is str
+                and (tenant is None or type(tenant) is str)
+                and type(held) is type(waiting) is type(retries) is int
+                and 0 <= held < 2**31
+                and 0 <= retries <= waiting < 2**31
+                and 0 <= strain <= 1
+                and 0 <= route_strain <= 1
+                and isfinite(served_at + head + tail)
+            ):
+                raise ValueError("a figure is out of range")
+    except (TypeError, OverflowError):
+        raise ValueError("not a row") from None
+    return bool(responsive), entries
+
+
+def _queue(flow: Flow) -> tuple[int, int, bool, float, float]:
+    head, tail = flow.head(), flow.tail()
+    assert head and tail
+    firsts, retries = map(len, flow.queues)
+    return firsts + retries, retries, head.is_retry, head.arrived, tail.arrived
+
+
+def _surplus(pool: Pool, named: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    entries = [Entry(*entry) for entry in named]
+    surplus: list[tuple[Any, ...]] = []
+    for lane in pool.lanes:
+        own = [entry for entry in entries if entry.class_name == lane.name]
+        flows = [flow for flow in pool.holding if flow.holders and flow.route.lane is lane]
+        held = sum(len(flow.holders) for flow in flows) - sum(entry.held for entry in own)
+        waiting = len(lane.waiters) - sum(entry.waiting for entry in own)
+        if held or waiting:
+            newest = list(islice(reversed(lane.waiters), 1))
+            route = (newest or flows)[0].route
+            arrived = newest[0].arrived if newest else 0.0
+            surplus.append((lane.name, route.name, SURPLUS, held, 0.0, 0.0, 0.0, waiting, 0, False, arrived, arrived))
+    return surplus

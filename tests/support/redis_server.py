@@ -1,0 +1,26 @@
+"""A real Redis on loopback, which keeps nothing on disk."""
+
+from contextlib import suppress
+
+from .servers import launch, require
+
+
+def _answers(server):
+    with suppress(OSError), server.connect() as connection:
+        connection.sendall(b"PING\r\n")
+        return connection.recv(100).startswith((b"+PONG", b"-NOAUTH"))
+    return False
+
+
+def redis_server(*arguments, port=None):
+    """Pass the `port` of a stopped one to restart it empty."""
+
+    def command(address, directory):
+        where = ["--bind", "127.0.0.1", "--port", address[1], "--dir", directory]
+        return [require("redis-server"), *where, "--save", "", *arguments]
+
+    return launch("redis-server", command, ready=_answers, port=port)
+
+
+def url_of(server):
+    return f"redis://127.0.0.1:{server.port}"
