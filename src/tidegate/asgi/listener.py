@@ -1,8 +1,8 @@
 """Listens for a waiting caller's hang-up. It comes behind the body, so the body is read and kept for the app."""
 
-from collections.abc import Callable
-
 from .. import native, waking
+from ..engine import Engine, GateTicket
+from ..policy.flows import STARTED
 from .types import Message, Receive
 
 # Bytes of body kept for all of a process's waiters, and for one. Past either, the rest stays with the server.
@@ -26,14 +26,28 @@ budget = _Budget()
 
 
 class Listener:
-    """Reads ahead until `stop`, and then replays.
+    """Reads ahead while the ticket waits, and then replays.
 
     A read in progress is left to end, because outer middleware may lose a message when it is cancelled.
     """
 
-    def __init__(self, source: Receive, on_hang_up: Callable[[], None]) -> None:
+    __slots__ = (
+        "_alarms",
+        "_cancel",
+        "_closed",
+        "_engine",
+        "_error",
+        "_kept",
+        "_reading",
+        "_size",
+        "_source",
+        "_ticket",
+    )
+
+    def __init__(self, source: Receive, engine: Engine, ticket: GateTicket) -> None:
         self._source = source
-        self._on_hang_up: Callable[[], None] | None = on_hang_up
+        self._engine = engine
+        self._ticket = ticket
         self._kept: list[Message] = []
         self._size = 0
         self._error: Exception | None = None
@@ -42,11 +56,7 @@ class Listener:
         self._closed = False
         self._cancel = waking.spawn(self._read_ahead)
 
-    def stop(self) -> None:
-        self._on_hang_up = None
-
     def close(self) -> None:
-        self.stop()
         self._cancel()
         self._kept.clear()
         self._account(-self._size)
@@ -71,14 +81,14 @@ class Listener:
     async def _read_ahead(self) -> None:
         try:
             whole = False
-            while self._on_hang_up and (whole or (self._size < BYTES_EACH and budget.used < TOTAL_BYTES)):
+            while self._ticket.state < STARTED and (whole or (self._size < BYTES_EACH and budget.used < TOTAL_BYTES)):
                 message = await self._source()
                 if self._closed:
                     break
                 self._kept.append(message)
                 self._account(_size(message))
                 if message["type"] == "http.disconnect":
-                    self._hang_up()
+                    self._engine.abandon(self._ticket)
                 if whole or message["type"] != "http.request":
                     break
                 whole = not message.get("more_body")
@@ -88,10 +98,6 @@ class Listener:
             self._reading = False
             for alarm in self._alarms:
                 alarm.ring()
-
-    def _hang_up(self) -> None:
-        if self._on_hang_up:
-            self._on_hang_up()
 
     def _account(self, size: int) -> None:
         self._size += size

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from functools import partial
 from math import inf
 from typing import Any, Unpack
 
@@ -76,10 +75,9 @@ class GateMiddleware:
         try:
             if ticket.state != STARTED:
                 if ticket.state != REFUSED:
-                    listener = Listener(receive, partial(engine.abandon, ticket))
+                    listener = Listener(receive, engine, ticket)
                     exchange.source = listener.receive
                     await engine.wait(ticket)
-                    listener.stop()
                 if ticket.state == REFUSED:
                     engine.report(ticket)
                     return await exchange.answer(answers.for_ticket(ticket, door.status_code))

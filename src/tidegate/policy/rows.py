@@ -49,12 +49,13 @@ def write_row(pool: Pool, responsive: bool, most_flows: int) -> Row:
         flows = dict.fromkeys([*best, *pool.holding, *(flow for lane in lanes for flow in lane.queued_flows)])
     entries: list[tuple[Any, ...]] = []
     for flow in flows:
-        if flow.holders or flow.rank:
+        if flow.holders or flow.rank:  # else it is only other workers'
             if len(entries) == most_flows:
                 return FORMAT, responsive, entries + _surplus(pool, entries)
             route = flow.route
-            entry = (route.lane.name, route.name, flow.tenant, len(flow.holders), flow.served_at)
-            entries.append((*entry, flow.strain, route.strain, *(_queue(flow) if flow.rank else ())))
+            held = len(flow.holders)
+            entry = (route.lane.name, route.name, flow.tenant, held, flow.served_at, flow.strain, route.strain)
+            entries.append(entry + _queue(flow) if flow.rank else entry)
     return FORMAT, responsive, entries
 
 

@@ -134,7 +134,7 @@ class Board:
     def totals(self, lane: Lane) -> Sequence[float]:
         if lane.name not in self._tallies:
             return list(lane.tally)
-        every = self._tallies[lane.name][: self.counters[_SEATS_USED] * cells.SIZE].tolist()
+        every: list[Any] = self._tallies[lane.name][: self.counters[_SEATS_USED] * cells.SIZE].tolist()
         totals = [sum(every[cell :: cells.SIZE]) for cell in range(cells.SIZE)]
         queues = zip(every[cells.WAITING :: cells.SIZE], every[cells.OLDEST_ARRIVAL :: cells.SIZE], strict=True)
         totals[cells.OLDEST_ARRIVAL] = min((arrival for waiting, arrival in queues if waiting), default=0.0)

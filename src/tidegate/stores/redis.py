@@ -93,6 +93,9 @@ class RedisStore(SharedStore):
         scheduler, pool = self._scheduler, self._scheduler.pool
         with self._worker.lock:
             charges, self._charges = self._charges, []
+            if any(pool.room(each.route.lane) < 0 for each in scheduler.claims):
+                # We have heard since then that others took these slots.
+                claims.retract(scheduler, now)
             claimed = scheduler.claims = [each for each in scheduler.claims if each.state == CLAIMING]
             claimed, changes, watching = list(claimed), pool.changes, self._is_tight()
             held = Counter[str]()
