@@ -11,6 +11,7 @@ from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
+from ..processes import start_time
 from . import servers
 
 # A named store's counters and rates wait this long for a worker to come back.
@@ -22,7 +23,7 @@ def digest(text: str) -> str:
 
 
 def server_label(master_pid: int) -> str:
-    return f"server-{servers.namespace()}-{master_pid}-{servers.start_time(master_pid)}"
+    return f"server-{servers.namespace()}-{master_pid}-{start_time(master_pid)}"
 
 
 def open_directory(label: str, gate_name: str) -> Path:
@@ -80,5 +81,5 @@ def _is_abandoned(directory: Path) -> bool:
         return False
     kind, *identity = directory.stem.split("-")
     if kind == "server" and int(identity[0]) == servers.namespace():
-        return servers.start_time(int(identity[1])) != identity[2]
+        return start_time(int(identity[1])) != identity[2]
     return time.time() - directory.stat().st_mtime > _KEEP_NAMED

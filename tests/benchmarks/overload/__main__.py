@@ -11,7 +11,10 @@ from .contenders import CONTENDERS
 
 def main():
     parser = ArgumentParser("python -m tests.benchmarks.overload", description=__doc__, argument_default=SUPPRESS)
-    for option, names, default in [("--workloads", WORKLOADS, "the first seven"), ("--contenders", CONTENDERS, "all")]:
+    for option, names, default in [
+        ("--workloads", WORKLOADS, "the first seven"),
+        ("--contenders", CONTENDERS, "the first six"),
+    ]:
         described = f"any of {', '.join(names)} (default: {default})"
         parser.add_argument(option, nargs="+", choices=names, metavar="NAME", help=described)
     parser.add_argument("--seed", type=int, metavar="N", help="draws the tasks (default: 0)")

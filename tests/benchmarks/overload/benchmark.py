@@ -10,7 +10,7 @@ import pytest
 from tests.support.servers import require
 
 from ..workloads import STANDARD, VARIED
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, PEERS_AND_GATE
 from .plot import plot
 from .replay import replay
 from .results import Results, plain, sum_up
@@ -21,7 +21,7 @@ SPEED = 100
 OUT = Path("build/bench")
 
 
-def run(workloads=tuple(STANDARD), contenders=tuple(CONTENDERS), seed=0, speed=SPEED, out=OUT):
+def run(workloads=tuple(STANDARD), contenders=PEERS_AND_GATE, seed=0, speed=SPEED, out=OUT):
     """Print the tables, write overload.md, overload.json and overload.png in `out`, and return the `Results`."""
     chosen = {name: CONTENDERS[name] for name in contenders}
     _check_programs(chosen)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from tests.support.redis_server import redis_server, url_of
 from tests.support.servers import launch, require
 
 from ..proxy_model import TUNINGS
@@ -64,6 +65,10 @@ def tidegate(stage, *, processes=1, degraded_work=None, **gate_options):
     return stage.serve(processes=processes, gate=gate, degraded_work=degraded_work)
 
 
+def tidegate_on_redis(stage, **options):
+    return tidegate(stage, store=url_of(stage.enter_context(redis_server())), **options)
+
+
 # The semaphore's timeout and uvicorn's depth are those that put most tasks on time over the standard workloads.
 CONTENDERS = {
     "no-limit": Contender("no limit", no_limit),
@@ -73,7 +78,11 @@ CONTENDERS = {
     "haproxy-patient": Contender("HAProxy patient", partial(haproxy, tuning=TUNINGS["patient"]), needs=("haproxy",)),
     "haproxy-short": Contender("HAProxy short", partial(haproxy, tuning=TUNINGS["short"]), needs=("haproxy",)),
     "tidegate": Contender("tidegate", tidegate),
+    "host": Contender("4 workers, host", partial(tidegate, processes=4)),
+    "redis": Contender("4 workers, Redis", partial(tidegate_on_redis, processes=4), needs=("redis-server",)),
+    "cheap-mode": Contender("tidegate, cheap mode", partial(tidegate, degraded_work=0.25)),
 }
+PEERS_AND_GATE = tuple(CONTENDERS)[:6]
 
 
 def _scaled(depth, stage):
