@@ -1,6 +1,7 @@
 """ASGI and WSGI middleware that tells the truth about a service's capacity."""
 
 from .errors import DeadlineExceeded, Overloaded, Reason
+from .fanout import Mapped
 from .frameworks import protect
 from .gate import Gate
 from .settings import RequestClass
@@ -17,6 +18,7 @@ __all__ = [
     "DeadlineExceeded",
     "Estimate",
     "Gate",
+    "Mapped",
     "Overloaded",
     "Reason",
     "RequestClass",

@@ -7,7 +7,7 @@ Whoever makes a ticket calls `enter`, waits if the ticket has neither started no
 import os
 from _thread import LockType, get_ident
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from functools import partial
 from math import inf
 from random import random
@@ -34,12 +34,33 @@ _LOOK_FOR_HANG_UP_EVERY = 0.1
 class GateTicket(Request, Ticket):
     """The policy's request and the handler's ticket, in one object because each costs time."""
 
+    engine: "Engine"
     alarm: waking.Alarm | None = None
     deadline_source: str | None = None
+    outer: "GateTicket | None" = None  # the ticket that it was made under, of any gate
+    _degraded: bool | None = None
+
+    @property
+    def degraded(self) -> bool:
+        # Decided when first asked, so that a handler which never asks is never counted as cheap.
+        if self._degraded is None:
+            self._degraded = self.engine.degrade(self)
+        return self._degraded
 
     @property
     def waited(self) -> float:
         return self.started - self.arrived
+
+    def report_overload(self) -> None:
+        self.engine.report_overload(self)
+
+    def call_off(self) -> None:
+        """Nobody wants the result any more. Work that watches its deadline will stop."""
+        self._cut = True
+        self.deadline = min(self.deadline, self._clock())
+
+    def ceiling_if_cancellable(self) -> AbstractAsyncContextManager[None]:
+        return self.ceiling() if self.route.lane.rules.cancellable else nullcontext()
 
     def overloaded(self) -> Overloaded:
         return Overloaded(
@@ -109,10 +130,12 @@ class Engine:
 
     def enter(self, ticket: GateTicket, now: float) -> None:
         scheduler = self.scheduler
+        ticket.engine = self
         with self._turn:
             if now >= self._checkpoint_at:
                 self._checkpoint(now)
-            if self.settings.rates:
+            # A run's children in its own class are part of the request that was charged.
+            if self.settings.rates and not (ticket.parent and ticket.parent.route.lane is ticket.route.lane):
                 self._store.arrive_at_rate(ticket, self.settings.rates.get(ticket.route.lane.name, ()), now)
             else:
                 scheduler.arrive(ticket, now)
@@ -125,6 +148,18 @@ class Engine:
         with self._turn:
             scheduler.finish(ticket, complete and not ticket._cut, self.clock())
         if scheduler.outbox:
+            self._wake()
+
+    def degrade(self, ticket: GateTicket) -> bool:
+        with self._turn:
+            cheap = ticket.cheap or self.scheduler.degrade(ticket, self.clock())
+        self._wake()
+        return cheap
+
+    def report_overload(self, ticket: GateTicket) -> None:
+        if adaptive := self.scheduler.adaptive:
+            with self._turn:
+                adaptive.refused(ticket)
             self._wake()
 
     def abandon(self, ticket: GateTicket) -> None:
@@ -231,10 +266,10 @@ class Engine:
 
     def _give_up(self, ticket: GateTicket) -> None:
         self.abandon(ticket)
-        if ticket.state == REFUSED:
-            self.report(ticket)
-        else:
+        if ticket.state != REFUSED:
             self.finish(ticket, False)
+        elif not ticket.optional:
+            self.report(ticket)
 
     def _start_unopened(self) -> None:
         self._store = MemoryStore(self._worker)

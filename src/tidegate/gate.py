@@ -1,11 +1,13 @@
 """The gate as its users see it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
 from math import inf
 
 from .engine import Engine, tenant_key
-from .settings import Duration, RequestClass, Settings, checked_name, optional_function, seconds
+from .fanout import Item, Mapped, Result, map_async, map_threads
+from .policy.flows import Lane
+from .settings import Duration, RequestClass, Settings, checked_name, count, optional_function, seconds
 from .shed_log import Shed
 from .slot import Slot
 from .snapshot import Estimate, Snapshot
@@ -31,12 +33,15 @@ class Gate:
         retries_last: bool = True,
         enforce: bool = True,
         on_shed: Callable[[Shed], object] | None = None,
+        min_concurrency: int | None = None,
     ) -> None:
         # prometheus-client takes longer to import than all of this package.
         from .metrics import watch
 
         self.name = checked_name(name)
-        settings = Settings(concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce)
+        settings = Settings(
+            concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce, min_concurrency
+        )
         self._engine = Engine(self.name, settings, store, optional_function("on_shed", on_shed))
         watch(self)
 
@@ -57,6 +62,33 @@ class Gate:
             None if tenant is None else tenant_key(tenant),
             wait,
         )
+
+    async def map(
+        self,
+        fn: Callable[[Item], Awaitable[Result]],
+        items: Iterable[Item],
+        *,
+        class_name: str | None = None,
+        max_width: int | None = None,
+    ) -> Mapped[Item, Result]:
+        """Await `fn(item)` for each item, each in a slot. If one fails, the others are cancelled and it is raised."""
+        return await map_async(self._engine, fn, items, *self._map_options(class_name, max_width))
+
+    def map_sync(
+        self,
+        fn: Callable[[Item], Result],
+        items: Iterable[Item],
+        *,
+        class_name: str | None = None,
+        max_width: int | None = None,
+    ) -> Mapped[Item, Result]:
+        """`map` with threads. If one fails, the others' deadlines end, and it is raised once they have returned."""
+        optional_function("fn", fn)
+        return map_threads(self._engine, fn, items, *self._map_options(class_name, max_width))
+
+    def _map_options(self, class_name: str | None, max_width: int | None) -> tuple[Lane | None, int | None]:
+        lane = None if class_name is None else self._engine.lane(class_name)
+        return lane, None if max_width is None else count("max_width", max_width, least=1)
 
     def estimate(self, class_name: str | None = None) -> Estimate:
         """How one class is doing, and what a request that arrived now could expect."""

@@ -53,6 +53,7 @@ class Settings:
     classes: Iterable[RequestClass] | None = None
     retries_last: bool = True
     enforce: bool = True
+    min_concurrency: int | None = None
     _: KW_ONLY
     rates: "dict[str, list[RateLimitItem]]" = field(default_factory=dict, compare=False)
 
@@ -70,9 +71,11 @@ class Settings:
         seconds("max_wait", self.max_wait)
         _optional_seconds("deadline", self.deadline)
         _flag("enforce", self.enforce)
+        floor = self.min_concurrency
         rules = Rules(
             concurrency=count("concurrency", self.concurrency, least=1),
             max_waiting=count("max_waiting", self.max_waiting),
+            min_concurrency=None if floor is None else count("min_concurrency", floor, least=1),
             retries_last=_flag("retries_last", self.retries_last),
             classes=tuple(_class_rules(each, self) for each in classes),
         )
@@ -182,6 +185,11 @@ def _rates(rate: object) -> "list[RateLimitItem]":
 
 
 def _check_shares(rules: Rules) -> None:
+    if (rules.min_concurrency or 0) > rules.concurrency:
+        raise ValueError(
+            f"min_concurrency={rules.min_concurrency} is above concurrency={rules.concurrency}: "
+            "the limit adapts between the two, so lower min_concurrency"
+        )
     reserved = sum(each.reserved for each in rules.classes)
     if reserved > rules.concurrency:
         raise ValueError(

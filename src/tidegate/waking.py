@@ -148,3 +148,24 @@ async def _trio_timeout(seconds: float) -> "AsyncIterator[None]":
         yield
     if scope.cancelled_caught:
         raise TimeoutError
+
+
+@asynccontextmanager
+async def task_group() -> "AsyncIterator[Callable[[Callable[[], Coroutine[Any, Any, None]]], object]]":
+    """Gives the function that starts a task. The first failure cancels the others, and is raised by itself."""
+    try:
+        if running_loop():
+            import asyncio
+
+            async with asyncio.TaskGroup() as group:
+                yield lambda work: group.create_task(work())
+        else:
+            import trio
+
+            async with trio.open_nursery() as nursery:
+                yield nursery.start_soon
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+    else:
+        return
+    raise first

@@ -1,6 +1,6 @@
 """What a worker does on a shared store beyond the scheduler's own work. The store calls it."""
 
-from .flows import CLAIMING, NEW, OFFERED, QUEUED, Request
+from .flows import CLAIMING, NEW, OFFERED, Request
 from .peers import TURN
 from .scheduler import Scheduler
 
@@ -56,5 +56,4 @@ def _give_back(scheduler: Scheduler, request: Request) -> None:
     scheduler.pool.release(request)
     request.state = NEW
     if request.has_queued():
-        request.state = QUEUED
-        scheduler.pool.enqueue(request, first=True)
+        scheduler.enqueue(request, first=True)

@@ -11,7 +11,7 @@ from typing import Final
 
 from ..errors import Reason
 from .rules import ClassRules
-from .run_times import RunTimes
+from .run_times import WINDOW, RunTimes
 from .strain import Strained
 from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
 
@@ -27,6 +27,8 @@ REFUSED: Final = 6
 
 # The route of work that no pattern names.
 ANY_ROUTE: Final = "*"
+# The route of slots that are opened inside others. Their work is not like their parents'.
+NESTED_ROUTE: Final = "(nested)"
 
 # Earlier than any instant, but finite, so that it can be written in a row.
 NEVER: Final = -1e15
@@ -47,6 +49,11 @@ class Request:
     start_by = inf
     estimated_wait = 0.0
     retry_after = 0.0
+    optional = False  # it wants a slot only if one is spare, and a no is no shed
+    overloaded_backend = False
+    # A request made inside another may run on that one's slot, one child at a time.
+    lender: "Request | None" = None
+    waiting_children: "dict[Request, None] | None" = None
 
     def __init__(self, route: "Route", tenant: str | None, arrived: float, deadline: float) -> None:
         self.route = route
@@ -56,6 +63,9 @@ class Request:
         self.state = NEW
         self.backlog = 0.0  # how long it sat in the server's own queue
         self.crowded = False  # the server has no thread to spare for it
+        self.cheap = False  # it has been told to do the cheap version of its work
+        self.parent: Request | None = None
+        self.borrower: Request | None = None
 
     def patient_until(self) -> float:
         return self.arrived + min(self.route.lane.max_wait, self.patience)
@@ -119,7 +129,20 @@ class Route(Strained):
         self.name = name
         self.flows: dict[str | None, Flow] = {}
         self.run_times = RunTimes()
-        self.refit_at = -inf
+        self.cheap_times = RunTimes()
+        self.cheap_share = 0.0  # of the recent runs that asked whether to degrade
+        self._cheap_streak = 0
+
+    def learn(self, seconds: float, complete: bool, cheap: bool) -> None:
+        if not cheap:
+            self._cheap_streak = 0
+            self.run_times.add(seconds, complete)
+            return
+        self.cheap_times.add(seconds, complete)
+        self._cheap_streak += 1
+        if self._cheap_streak == WINDOW:
+            # Old evidence must not keep every run degraded for good.
+            self.run_times.forget()
 
 
 class Lane:
@@ -134,6 +157,7 @@ class Lane:
         self.rank = 0
         self.routes: dict[str, Route] = {}
         self.any_route = self.route(ANY_ROUTE)
+        self.nested_route = self.route(NESTED_ROUTE)
         self.tally = new_tally()
         self.held = 0
         self.waiting = 0

@@ -13,6 +13,7 @@ KEEP_STRAINED = 0.97
 STANDING_QUEUE = 10
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
 CAUTION = 1.0
+_ENOUGH_CHEAP_RUNS = 4
 
 
 class Forecast:
@@ -21,18 +22,22 @@ class Forecast:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._running_mean = 0.0
+        self._lane_means: dict[Lane, float] = {}
         self._slowness = 1.0
         self._measure_at = -inf
         self._measured_start = -inf
 
-    def curve(self, route: Route, now: float) -> Curve:
-        times = route.run_times
-        if now >= route.refit_at or times.unread > len(times.runs) >> 4:
+    def curve(self, route: Route, now: float, cheap: bool | None = None) -> Curve:
+        """Of full or of degraded runs. Left open, it is what a waiter can count on: it will degrade if it must."""
+        if cheap is None:
+            cheap = len(route.cheap_times.runs) >= _ENOUGH_CHEAP_RUNS
+        times = route.cheap_times if cheap else route.run_times
+        if now >= times.refit_at or times.unread > len(times.runs) >> 4:
             flows = (flow for flow in self._pool.holding if flow.route is route)
-            ages = [now - holder.started for flow in flows for holder in flow.holders]
-            times.refit(ages, route.lane.rules.service_time)
+            ages = [now - holder.started for flow in flows for holder in flow.holders if holder.cheap == cheap]
+            times.refit(ages, None if route.cheap_times.runs else route.lane.rules.service_time)
             # Ages matter while there are few runs to go by.
-            route.refit_at = now + times.curve.mean * (1 + len(times.runs)) / 8
+            times.refit_at = now + times.curve.mean * (1 + len(times.runs)) / 8
         return times.curve
 
     def is_worth_waiting(self, request: Request, patience: float, now: float) -> bool:
@@ -54,14 +59,14 @@ class Forecast:
         keep = KEEP_CALM + (KEEP_STRAINED - KEEP_CALM) * request.flow.total_strain()
         return request.deadline - self.curve(request.route, now).needs(request.deadline - now, keep)
 
-    def wait(self, flow: Flow, place: int, now: float) -> float:
+    def wait(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> float:
         """The time until the waiter at `place` (from 1) in `flow` starts."""
         pool = self._pool
         lane = flow.route.lane
-        mean = self.curve(flow.route, now).mean
-        if now >= self._measure_at or (self._slowness > 1 and pool.last_start != self._measured_start):
+        mean = self.curve(flow.route, now, cheap).mean
+        if now >= self._measure_at or (self._slowness > 1.5 and pool.last_start != self._measured_start):
             self._measure_running(now)
-        running_mean = mean if mean and lane.held >= lane.cap else self._running_mean
+        running_mean = self._lane_means.get(lane, mean) if lane.held >= lane.cap else self._running_mean
         if not running_mean:
             return 0.0
         mean = mean or running_mean
@@ -114,18 +119,28 @@ class Forecast:
     def _measure_running(self, now: float) -> None:
         """Find the mean run time of the work in progress, and how far stuck runs slow the pool down."""
         pool = self._pool
-        runs, usual_rate, rate = 0, 0.0, 0.0
+        lanes: dict[Lane, tuple[int, float]] = {}
+        slowed_by = 0.0
         for flow in pool.holding:
-            curve = self.curve(flow.route, now)
-            if curve.mean > 0:
-                runs += flow.held
-                usual_rate += flow.held / curve.mean
-                rate += flow.held / curve.mean
-                for holder in flow.holders:
-                    overdue = now - holder.started - curve.longest
-                    if overdue > 0:
-                        rate += 1 / (curve.mean + overdue) - 1 / curve.mean
-        self._running_mean = mean = runs / usual_rate if runs else 0.0
+            route = flow.route
+            runs, rate = lanes.get(route.lane, (0, 0.0))
+            full = self.curve(route, now, False)
+            cheap = self.curve(route, now, True) if route.cheap_times.runs else full
+            for holder in flow.holders:
+                curve = cheap if holder.cheap else full
+                if curve.mean > 0:
+                    runs, rate = runs + 1, rate + 1 / curve.mean
+                    if (overdue := now - holder.started - curve.longest) > 0:
+                        slowed_by += 1 / curve.mean - 1 / (curve.mean + overdue)
+            elsewhere, mean = flow.held - len(flow.holders), (cheap if route.cheap_share > 0.5 else full).mean
+            if elsewhere and mean > 0:
+                runs, rate = runs + elsewhere, rate + elsewhere / mean
+            if runs:
+                lanes[route.lane] = runs, rate
+        self._lane_means = {lane: runs / rate for lane, (runs, rate) in lanes.items()}
+        usual_rate = sum(rate for _, rate in lanes.values())
+        self._running_mean = mean = sum(runs for runs, _ in lanes.values()) / usual_rate if lanes else 0.0
+        rate = usual_rate - slowed_by
         # If even the newest run has outlasted the mean, runs now take at least that long.
         self._slowness = max(usual_rate / rate, (now - pool.last_start) / mean) if rate > 0 else 1.0
         self._measure_at = now + mean / 16

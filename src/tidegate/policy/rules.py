@@ -20,5 +20,6 @@ class ClassRules(NamedTuple):
 class Rules(NamedTuple):
     concurrency: int
     max_waiting: int
+    min_concurrency: int | None  # the floor of an adaptive limit
     retries_last: bool
     classes: tuple[ClassRules, ...]  # highest first

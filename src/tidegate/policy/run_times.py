@@ -7,7 +7,7 @@ exactly that much.
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 WINDOW = 256
@@ -46,6 +46,11 @@ class RunTimes:
         self.runs: deque[Run] = deque(maxlen=WINDOW)
         self.unread = 0
         self.curve = Curve()
+        self.refit_at = -inf
+
+    def forget(self) -> None:
+        self.runs.clear()
+        self.refit_at = -inf
 
     def add(self, seconds: float, complete: bool) -> None:
         if not complete:

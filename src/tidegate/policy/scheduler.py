@@ -12,6 +12,8 @@
    the fewest slots; within that, to first attempts before retries, oldest first.
 5. When the queue is full or its end has become hopeless, the lowest class's longest flow gives up its last
    waiters. A waiter also leaves at its start-by time, or when its caller does.
+6. One child at a time borrows its parent's slot, and further children compete for free ones. So fan-out narrows
+   under pressure, and cannot deadlock.
 
 When a call decides the fate of a queued request, that request goes to `outbox`, so that its owner can be woken.
 """
@@ -21,12 +23,15 @@ from collections import deque
 from collections.abc import Callable
 
 from ..errors import Reason
+from . import degrading
+from .adaptive import AdaptiveLimit
 from .flows import CLAIMING, ENDED, OFFERED, QUEUED, REFUSED, STARTED, Flow, Lane, Request, Route
 from .peers import Peers
 from .pool import Pool
 from .rules import Rules
 from .tally import (
     BOUNDS,
+    DEGRADED,
     LATE,
     LATE_SECONDS,
     RUNNING,
@@ -52,7 +57,8 @@ class Scheduler:
         # False while this worker's waiters do not wake to take their slots.
         self.responsive = True
         # Runs that other workers have yet to learn from, if there are any workers to tell.
-        self.lessons: deque[tuple[Route, float, bool]] | None = None
+        self.lessons: deque[tuple[Route, float, bool, bool]] | None = None
+        self.adaptive = AdaptiveLimit(self.pool, rules.min_concurrency) if rules.min_concurrency else None
 
     def arrive(self, request: Request, now: float) -> None:
         """Start, queue or refuse a new request."""
@@ -64,6 +70,9 @@ class Scheduler:
             self.refuse(request, Reason.EXPIRED, now)
         elif request.backlog > lane.max_wait:
             self.refuse(request, Reason.WAIT_TOO_LONG, now)
+        elif request.parent is not None and _can_lend(request.parent, request):
+            request.lender, request.parent.borrower = request.parent, request
+            self._start(request, now)
         elif (
             # Nobody in this worker who could use a free slot is waiting, because freed slots are handed on at once.
             (pool.held < pool.room_for_all or pool.room(lane) > 0)
@@ -98,9 +107,8 @@ class Scheduler:
             self.pool.dequeue(request)
             self.refuse(request, reason, now, retry_after)
         elif request.state in (CLAIMING, OFFERED):
-            self.pool.release(request)
             self.refuse(request, reason, now, retry_after)
-            self.dispatch(now)
+            self._free(request, now)
 
     def finish(self, request: Request, complete: bool, now: float) -> None:
         """End a run and hand its slot on. Only a `complete` run shows how long the work takes."""
@@ -110,7 +118,6 @@ class Scheduler:
         route = request.route
         seconds = now - request.started
         tally = route.lane.tally
-        tally[RUNNING] -= 1.0
         tally[SERVICES + bisect_left(BOUNDS, seconds)] += 1.0
         tally[SERVICE_SECONDS] += seconds
         if now >= request.deadline:
@@ -118,13 +125,27 @@ class Scheduler:
             tally[LATE_SECONDS] += seconds
             if request.started > request.arrived:
                 request.flow.note_loss()
-        route.run_times.add(seconds, complete)
+        route.learn(seconds, complete, request.cheap)
         if self.lessons is not None:
-            self.lessons.append((route, seconds, complete))
-        pool = self.pool
-        pool.release(request)
-        if pool.waiting:
-            self.dispatch(now)
+            self.lessons.append((route, seconds, complete, request.cheap))
+        if self.adaptive is not None and complete:
+            self.adaptive.completed(request, self.peers.workers)
+        # A child that outlives its parent keeps the slot.
+        if request.borrower is None:
+            self._free(request, now)
+
+    def degrade(self, request: Request, now: float) -> bool:
+        if request.state == STARTED and degrading.decide(self.pool, self.triage.forecast, request, now):
+            request.route.lane.tally[DEGRADED] += 1.0
+        return request.cheap
+
+    def enqueue(self, request: Request, *, first: bool = False) -> None:
+        request.state = QUEUED
+        self.pool.enqueue(request, first=first)
+        if parent := request.parent:
+            parent.waiting_children = parent.waiting_children or {}
+            parent.waiting_children[request] = None
+            self._lend(parent)
 
     def dispatch(self, now: float) -> None:
         """Offer every free slot that a waiter may take."""
@@ -152,6 +173,8 @@ class Scheduler:
         """Shed a request that neither waits nor holds a slot."""
         request.state = REFUSED
         request.reason = reason
+        if request.optional:
+            return
         route = request.route
         route.lane.tally[SHED[reason]] += 1.0
         if retry_after is not None:
@@ -198,12 +221,37 @@ class Scheduler:
         request.started = now
         waited = now - request.arrived
         tally = request.route.lane.tally
-        tally[RUNNING] += 1.0
+        if request.lender is None:
+            tally[RUNNING] += 1.0
         if waited:
             tally[WAITS + bisect_left(BOUNDS, waited)] += 1.0
             tally[WAIT_SECONDS] += waited
         else:
             tally[WAITS] += 1.0
+
+    def _free(self, request: Request, now: float) -> None:
+        """Give the request's slot back: to the parent that lent it, or else to the pool."""
+        while (lender := request.lender) is not None:
+            lender.borrower = None
+            if lender.state == STARTED:
+                self._lend(lender)
+                return
+            request = lender
+        if request.state == ENDED:
+            request.route.lane.tally[RUNNING] -= 1.0
+        pool = self.pool
+        pool.release(request)
+        if pool.waiting:
+            self.dispatch(now)
+
+    def _lend(self, parent: Request) -> None:
+        children = parent.waiting_children
+        while children and parent.borrower is None:
+            del children[child := next(iter(children))]
+            if child.state == QUEUED and _can_lend(parent, child):
+                self.pool.dequeue(child)
+                child.state, child.lender, parent.borrower = OFFERED, parent, child
+                self.outbox.append(child)
 
     def _claim(self, request: Request) -> None:
         request.state = CLAIMING
@@ -216,14 +264,13 @@ class Scheduler:
     def _queue_or_refuse(self, request: Request, now: float) -> None:
         pool = self.pool
         request.is_retry = request.attempt > 1 and pool.rules.retries_last
-        reason = self.triage.judge(request, now)
+        reason = Reason.QUEUE_FULL if request.optional else self.triage.judge(request, now)
         if reason is None and self.triage.is_full(request) and not self._make_room(request, now):
             reason = Reason.QUEUE_FULL
         if reason:
             self.refuse(request, reason, now)
             return
-        request.state = QUEUED
-        pool.enqueue(request)
+        self.enqueue(request)
         if pool.held < pool.limit:
             self.dispatch(now)
         self.displace_hopeless(pool.lanes[request.route.lane.rank :], request, now)
@@ -251,6 +298,12 @@ class Scheduler:
             if lane.waiters and pool.room(lane) > 0:
                 return lane
         return None
+
+
+def _can_lend(parent: Request, child: Request) -> bool:
+    """A borrowed slot counts as the parent's class, so it must not let another class pass its own cap."""
+    lane = child.route.lane
+    return parent.state == STARTED and parent.borrower is None and (lane is parent.route.lane or not lane.rules.cap)
 
 
 def _too_late(request: Request) -> Reason:

@@ -29,8 +29,9 @@ class Triage:
         request.estimated_wait = wait = self.forecast.wait(flow, place, now)
         if patient_until <= now:
             return Reason.QUEUE_FULL
-        if not (route.held or route.waiting):
-            # An idle route may always queue one probe, or a bad estimate could lock it out for good.
+        if request.parent or not (route.held or route.waiting):
+            # A child can count on its parent's slot, whatever the queue. An idle route may always queue one probe,
+            # or a bad estimate could lock it out for good.
             request.start_by = min(patient_until, request.deadline)
             return None
         if not self.forecast.is_worth_waiting(request, patient_until - now, now):
@@ -61,7 +62,7 @@ class Triage:
     def hopeless(self, flow: Flow | None, now: float) -> Request | None:
         """The flow's last waiter, if it is this worker's and can no longer expect to start in time."""
         last = flow and self._peers.last_waiter(flow)
-        if flow is None or not last or (flow.route.waiting == 1 and not flow.route.held):
+        if flow is None or not last or last.parent or (flow.route.waiting == 1 and not flow.route.held):
             return None
         return last if now + self.forecast.wait(flow, flow.waiting, now) > last.start_by else None
 

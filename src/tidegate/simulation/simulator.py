@@ -75,8 +75,12 @@ class Simulation(ABC):
 
 
 class GateSimulation(Simulation):
-    def __init__(self, rules: Rules, *, seed: int = 0, stall: tuple[float, float] = (0.0, 0.0)) -> None:
+    def __init__(
+        self, rules: Rules, *, seed: int = 0, stall: tuple[float, float] = (0.0, 0.0), cheap_work: float | None = None
+    ) -> None:
+        """`cheap_work` is the share of its work that a degraded run does, if the handler has a cheap mode."""
         super().__init__(stall)
+        self._cheap_work = cheap_work
         self.scheduler = Scheduler(rules, Random(seed).random)
         self._lanes = {lane.name: lane for lane in self.scheduler.pool.lanes}
         self._undecided: dict[Request, Attempt] = {}
@@ -107,7 +111,13 @@ class GateSimulation(Simulation):
             if request.state == REFUSED and (attempt := self._undecided.pop(request, None)):
                 self.fail(attempt, request.reason, request.retry_after)
             elif request.state == STARTED and (attempt := self._undecided.pop(request, None)):
-                self.run(attempt, attempt.task.work, partial(self._finish, request, attempt))
+                self.begin(request, attempt)
+
+    def begin(self, request: Request, attempt: Attempt) -> None:
+        work = attempt.task.work
+        if self._cheap_work is not None and self.scheduler.degrade(request, self.now):
+            attempt.degraded, work = True, work * self._cheap_work
+        self.run(attempt, work, partial(self._finish, request, attempt))
 
     def _finish(self, request: Request, attempt: Attempt) -> None:
         self.scheduler.finish(request, not attempt.cut, self.now)

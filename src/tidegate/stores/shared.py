@@ -107,15 +107,22 @@ class SharedStore(MemoryStore, ABC):
         assert lessons is not None
         taken = [json.dumps([route.lane.name, route.name, *run]).encode() for route, *run in lessons]
         lessons.clear()
+        if (adaptive := self._scheduler.adaptive) and adaptive.unshared:
+            taken.append(json.dumps({"limit": adaptive.unshared}).encode())
+            adaptive.unshared = None
         return taken
 
     def _learn(self, lessons: Iterable[bytes]) -> None:
         lanes = self._scheduler.pool.lanes_by_name
         for lesson in lessons:
             with suppress(ValueError, TypeError, KeyError):
-                class_name, route, seconds, complete = json.loads(lesson)
-                if 0 <= seconds < 1e9 and isinstance(route, str):
-                    lanes[class_name].route(route).run_times.add(seconds, bool(complete))
+                match json.loads(lesson):
+                    case [str(class_name), str(route), float(seconds), bool(complete), bool(cheap)] if (
+                        0 <= seconds < 1e9
+                    ):
+                        lanes[class_name].route(route).learn(seconds, complete, cheap)
+                    case {"limit": int(limit)} if adaptive := self._scheduler.adaptive:
+                        adaptive.adopt(limit)
 
     def _keep(self) -> None:
         upkeep_at, sleep = 0.0, 0.0
