@@ -1,0 +1,74 @@
+"""Carry the deadline into outgoing HTTP calls, and retry refused ones with restraint.
+
+client = retry_refusals(pass_deadline(httpx.AsyncClient(), hosts=["runner.internal"]))
+"""
+
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from .call import Options
+from .hosts import Hosts
+from .retries import Retries
+
+__all__ = ["pass_deadline", "retry_refusals"]
+
+Client = TypeVar("Client")
+
+
+def pass_deadline(client: Client, hosts: str | Iterable[str] = ()) -> Client:
+    """End `client`'s calls at the current ticket's deadline, and send `X-Deadline-Ms` to `hosts` alone.
+
+    It takes an httpx or httpx2 client, a `requests.Session`, or an openai or anthropic client, and returns it.
+    Using it again on the same client adds hosts.
+    """
+    named = Hosts.parse(hosts)
+    # The SDKs have no public way to their HTTP client.
+    options = _install(client._client if _is_sdk(client) else client)  # type: ignore[attr-defined]
+    options.hosts = options.hosts.union(named) if options.hosts else named
+    return client
+
+
+def retry_refusals(
+    client: Client, *, attempts: int = 3, max_wait: float | timedelta = 60, budget: float = 0.2
+) -> Client:
+    """Repeat `client`'s refused calls where that is safe, when the server asks, and while the deadline allows.
+
+    `attempts` counts the first one. `max_wait` is the longest pause, and `budget` the retries that each call earns.
+    """
+    if _is_sdk(client):
+        raise TypeError(f"{type(client).__name__} retries by itself: set its max_retries, and use pass_deadline alone")
+    retries = Retries(attempts, max_wait, budget)
+    _install(client).retries = retries
+    return client
+
+
+def _is_sdk(client: object) -> bool:
+    return any(kind.__module__ in ("openai._base_client", "anthropic._base_client") for kind in type(client).__mro__)
+
+
+def _install(client: Any) -> Options:
+    if isinstance(options := getattr(client, "_tidegate", None), Options):
+        return options
+    options = Options()
+    # A client's library is imported already, so no other need be installed.
+    for library in filter(None, map(sys.modules.get, ("httpx2", "httpx", "requests"))):
+        if library.__name__ == "requests":
+            if isinstance(client, library.Session):
+                from . import adapter
+
+                adapter.install(client, options)
+                break
+        elif isinstance(client, library.Client | library.AsyncClient):
+            from . import transport
+
+            transport.install(client, options, library)
+            break
+    else:
+        raise TypeError(
+            f"cannot hook into this {type(client).__name__}: give an instance of httpx's or httpx2's Client or "
+            "AsyncClient, a requests.Session, or an openai or anthropic client"
+        )
+    client._tidegate = options
+    return options

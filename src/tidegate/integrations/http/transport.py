@@ -1,0 +1,207 @@
+"""The hook for httpx and httpx2: a transport around each of the client's own.
+
+Event hooks would not do: they see no exceptions, cannot send again, and what they add follows a redirect.
+"""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from functools import cache
+from types import ModuleType
+from typing import Any, Self
+
+import anyio
+
+from ...errors import DeadlineExceeded
+from .call import Call, Options, shallow_copy, worth_a_look
+
+
+def install(client: Any, options: Options, library: ModuleType) -> None:
+    kind = _AsyncTransport if isinstance(client, library.AsyncClient) else _SyncTransport
+    # A finished client has no public way to its transports. The mounts include proxies.
+    client._transport = kind(client._transport, options, library)
+    client._mounts = {url: inner and kind(inner, options, library) for url, inner in client._mounts.items()}
+
+
+class _Transport:
+    def __init__(self, inner: Any, options: Options, library: ModuleType) -> None:
+        self._inner = inner
+        self._options = options
+        self._library = library
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def _call(self, request: Any) -> Call:
+        return Call(self._options, request.method, request.headers, type(request.stream) is self._library.ByteStream)
+
+    def _attempt(self, call: Call, request: Any) -> Any:
+        """What to send. It is a copy, so that a redirect or a second use inherits nothing."""
+        if not call.changes_request:
+            return request
+        attempt, url = shallow_copy(request), request.url
+        if call.bounded:
+            attempt.extensions = {**request.extensions, "timeout": _timeouts(call, request)}
+        if added := call.added_headers(url.scheme, url.raw_host.decode(), url.port):
+            attempt.headers = request.headers.copy()
+            for name, value in added.items():
+                attempt.headers[name] = value
+        return attempt
+
+    def _pause_after_error(self, call: Call, error: Exception) -> float:
+        if isinstance(error, self._library.TimeoutException | DeadlineExceeded) and call.is_late():
+            raise call.exceeded() from error
+        unsent = isinstance(error, self._library.ConnectError | self._library.ConnectTimeout)
+        if not unsent or (pause := call.pause_after_no_connection()) is None:
+            raise error
+        return pause
+
+    def _pause_after_response(self, call: Call, response: Any, raw: bytes | None) -> float | None:
+        body = b""
+        if raw is not None:
+            response.stream = self._library.ByteStream(raw)
+            body = b"" if "content-encoding" in response.headers else raw
+        call.note(response.status_code, response.headers, body)
+        return call.pause_after_response(response.status_code, response.headers, body)
+
+
+class _SyncTransport(_Transport):
+    def __enter__(self) -> Self:
+        self._inner.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._inner.__exit__(*error)
+
+    def handle_request(self, request: Any) -> Any:
+        call = self._call(request)
+        while True:
+            attempt = self._attempt(call, request)
+            try:
+                response = self._inner.handle_request(attempt)
+            except self._library.TransportError as error:
+                time.sleep(self._pause_after_error(call, error))
+                continue
+            if call.bounded and not response.is_closed:
+                body = _accepted(_SyncBody, self._library.SyncByteStream)
+                response.stream = body(response.stream, call, request, attempt, self._library)
+            if response.status_code < 400:
+                return response
+            raw = None
+            if worth_a_look(response.status_code, response.headers):
+                try:
+                    raw = b"".join(response.stream)
+                finally:
+                    response.stream.close()
+            if (pause := self._pause_after_response(call, response, raw)) is None:
+                return response
+            response.close()
+            time.sleep(pause)
+
+
+class _AsyncTransport(_Transport):
+    async def __aenter__(self) -> Self:
+        await self._inner.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._inner.__aexit__(*error)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        call = self._call(request)
+        while True:
+            attempt = self._attempt(call, request)
+            try:
+                if call.bounded:
+                    # The timeouts are for one step each: pool, connect, write and read could add up.
+                    async with call.ticket.ceiling():
+                        response = await self._inner.handle_async_request(attempt)
+                else:
+                    response = await self._inner.handle_async_request(attempt)
+            except (self._library.TransportError, DeadlineExceeded) as error:
+                await anyio.sleep(self._pause_after_error(call, error))
+                continue
+            if call.bounded and not response.is_closed:
+                body = _accepted(_AsyncBody, self._library.AsyncByteStream)
+                response.stream = body(response.stream, call, request, attempt, self._library)
+            if response.status_code < 400:
+                return response
+            raw = None
+            if worth_a_look(response.status_code, response.headers):
+                try:
+                    raw = b"".join([chunk async for chunk in response.stream])
+                finally:
+                    await response.stream.aclose()
+            if (pause := self._pause_after_response(call, response, raw)) is None:
+                return response
+            await response.aclose()
+            await anyio.sleep(pause)
+
+
+class _Body:
+    """A response's body, which ends at the deadline however steadily it arrives."""
+
+    def __init__(self, inner: Any, call: Call, request: Any, attempt: Any, library: ModuleType) -> None:
+        self._inner = inner
+        self._call = call
+        self._request = request
+        self._attempt = attempt
+        self._timeouts = (library.TimeoutException, DeadlineExceeded)
+
+    def _renew_timeouts(self) -> None:
+        # httpcore looks at them once more as the body begins, and anthropic has changed its own by then.
+        self._attempt.extensions["timeout"].update(_timeouts(self._call, self._request))
+
+
+class _SyncBody(_Body):
+    def __iter__(self) -> Iterator[bytes]:
+        self._renew_timeouts()
+        try:
+            for chunk in self._inner:
+                self._call.time_left()
+                yield chunk
+        except self._timeouts as error:
+            if isinstance(error, DeadlineExceeded) or not self._call.is_late():
+                raise
+            raise self._call.exceeded() from error
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class _AsyncBody(_Body):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._renew_timeouts()
+        chunks = aiter(self._inner)
+        try:
+            while True:
+                # Never around the `yield`, where it would cancel the reader's own code.
+                async with self._call.ticket.ceiling():
+                    chunk = await anext(chunks, None)
+                if chunk is None:
+                    return
+                yield chunk
+        except self._timeouts as error:
+            if not self._call.is_late():
+                raise
+            raise self._call.exceeded() from error
+        finally:
+            if close := getattr(chunks, "aclose", None):
+                await close()
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+def _timeouts(call: Call, request: Any) -> dict[str, float]:
+    left = call.time_left()
+    capped = {"connect": left, "read": left, "write": left, "pool": left}
+    for step, own in request.extensions.get("timeout", {}).items():
+        if own is not None and own < left:
+            capped[step] = own
+    return capped
+
+
+@cache
+def _accepted(body: type[_Body], stream: type) -> type[_Body]:
+    """Each library insists on its own base class for a body."""
+    return type(body.__name__, (body, stream), {})
