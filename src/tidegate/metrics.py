@@ -55,10 +55,11 @@ class _Watched(Protocol):
 
 
 _gates: WeakValueDictionary[str, _Watched] = WeakValueDictionary()
+_sources: set[Callable[[], Iterator[Metric]]] = set()
 
 
 class GateCollector(Collector):
-    """Collects the given gates, or else every gate in the process. One is in the default registry."""
+    """Collects the given gates, or else every gate and backlog in the process. One is in the default registry."""
 
     def __init__(self, *gates: _Watched) -> None:
         self._gates = gates
@@ -68,12 +69,20 @@ class GateCollector(Collector):
         return _families([])
 
     def collect(self) -> Iterator[Metric]:
-        return _families([gate.snapshot() for gate in self._gates or list(_gates.values())])
+        yield from _families([gate.snapshot() for gate in self._gates or list(_gates.values())])
+        for source in () if self._gates else list(_sources):
+            yield from source()
 
 
 def watch(gate: _Watched) -> None:
     """Show `gate` in the default registry, in place of any older gate of its name."""
     _gates[gate.name] = gate
+    _register()
+
+
+def add_source(source: Callable[[], Iterator[Metric]]) -> None:
+    """Show an integration's metrics wherever every gate's are shown."""
+    _sources.add(source)
     _register()
 
 
