@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import requests
 from urllib3 import Retry, Timeout, exceptions
 
+from ...errors import DeadlineExceeded
 from .call import Call, Options, shallow_copy, worth_a_look
 
 
@@ -134,13 +135,23 @@ def _capped(own: Any, left: float) -> Timeout | tuple[float, ...]:
 
 def _until_deadline(call: Call, raw: Any, stream: Callable[..., Any], *args: Any, **more: Any) -> Iterator[bytes]:
     try:
+        _cap_next_read(call, raw)
         for chunk in stream(*args, **more):
-            if call.is_late():
-                raw.close()
-                raw.release_conn()
-                raise call.exceeded()
             yield chunk
+            _cap_next_read(call, raw)
+    except DeadlineExceeded:
+        raw.close()
+        raw.release_conn()
+        raise
     except exceptions.ReadTimeoutError as error:
         if call.is_late():
             raise call.exceeded() from error
         raise
+
+
+def _cap_next_read(call: Call, raw: Any) -> None:
+    # At the body's end the connection has gone back to the pool, and is no longer ours to touch.
+    if connection := getattr(raw, "connection", None):
+        left = call.time_left()
+        if sock := getattr(connection, "sock", None):
+            sock.settimeout(min(sock.gettimeout() or left, left))

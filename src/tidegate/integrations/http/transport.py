@@ -14,6 +14,9 @@ import anyio
 from ...errors import DeadlineExceeded
 from .call import Call, Options, shallow_copy, worth_a_look
 
+# A read timeout that ends within this of the deadline saves a second timer, which is most of the hook's cost.
+_CLOSE_ENOUGH = 0.005
+
 
 def install(client: Any, options: Options, library: ModuleType) -> None:
     kind = _AsyncTransport if isinstance(client, library.AsyncClient) else _SyncTransport
@@ -171,12 +174,15 @@ class _SyncBody(_Body):
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         self._renew_timeouts()
-        chunks = aiter(self._inner)
+        chunks, read_timeout = aiter(self._inner), self._attempt.extensions["timeout"]["read"]
         try:
             while True:
-                # Never around the `yield`, where it would cancel the reader's own code.
-                async with self._call.ticket.ceiling():
+                if read_timeout <= self._call.time_left() + _CLOSE_ENOUGH:
                     chunk = await anext(chunks, None)
+                else:
+                    # Never around the `yield`, where it would cancel the reader's own code.
+                    async with self._call.ticket.ceiling():
+                        chunk = await anext(chunks, None)
                 if chunk is None:
                     return
                 yield chunk
