@@ -60,7 +60,7 @@ class GateTicket(Request, Ticket):
         self.deadline = min(self.deadline, self._clock())
 
     def ceiling_if_cancellable(self) -> AbstractAsyncContextManager[None]:
-        return self.ceiling() if self.route.lane.rules.cancellable else nullcontext()
+        return self.ceiling() if self.route.lane.cancellable else nullcontext()
 
     def overloaded(self) -> Overloaded:
         return Overloaded(
@@ -103,9 +103,12 @@ class Engine:
         if self._close_store is None and not is_preloading():
             with self._lock:
                 if self._close_store is None:
+                    if self._pid != os.getpid():  # uwsgi forks without telling Python
+                        self.scheduler.start_afresh()
                     self._store = open_store(self._choice, self._worker, self.clock)
                     self._close_store = finalize(self, _close, self._store, os.getpid())
                     self._turn = self._store.turn
+            self._store.write_log()
 
     def lane(self, class_name: str | None) -> Lane:
         """The class of that name. Without a name, `default` if there is one, else the highest."""
@@ -274,6 +277,7 @@ class Engine:
     def _start_unopened(self) -> None:
         self._store = MemoryStore(self._worker)
         self._turn = _FirstTurn(self)
+        self._pid = os.getpid()
         self._close_store = None
         self._history = History()
         self._checkpoint_at = -inf

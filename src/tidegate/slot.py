@@ -43,7 +43,7 @@ class Slot:
             await self._engine.wait(ticket)
         self._start(ticket)
         self._ceiling = None
-        if ticket.route.lane.rules.cancellable:
+        if ticket.route.lane.cancellable:
             try:
                 self._ceiling = ticket.ceiling()
                 await self._ceiling.__aenter__()

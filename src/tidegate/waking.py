@@ -3,6 +3,7 @@
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import copy_context
+from math import inf
 from sys import modules as _modules
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -11,6 +12,8 @@ from . import native
 if TYPE_CHECKING:
     import asyncio
     from collections.abc import AsyncIterator
+
+    import trio
 
 
 class Alarm(Protocol):
@@ -131,7 +134,14 @@ def spawn(work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]
     return scope.cancel
 
 
-def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
+class Timer(Protocol):
+    def expired(self) -> bool: ...
+
+    def reschedule(self, when: float | None) -> None:
+        """0 is now, and None is never."""
+
+
+def timeout(seconds: float | None) -> AbstractAsyncContextManager[Timer]:
     """`asyncio.timeout`, under trio too. AnyIO's would leave LangGraph's parallel tools running."""
     if running_loop():
         import asyncio
@@ -140,12 +150,23 @@ def timeout(seconds: float) -> AbstractAsyncContextManager[object]:
     return _trio_timeout(seconds)
 
 
+class _TrioTimer:
+    def __init__(self, scope: "trio.CancelScope") -> None:
+        self._scope = scope
+
+    def expired(self) -> bool:
+        return self._scope.cancel_called
+
+    def reschedule(self, when: float | None) -> None:
+        self._scope.deadline = inf if when is None else -inf
+
+
 @asynccontextmanager
-async def _trio_timeout(seconds: float) -> "AsyncIterator[None]":
+async def _trio_timeout(seconds: float | None) -> "AsyncIterator[Timer]":
     import trio
 
-    with trio.move_on_after(max(seconds, 0)) as scope:
-        yield
+    with trio.move_on_after(inf if seconds is None else max(seconds, 0)) as scope:
+        yield _TrioTimer(scope)
     if scope.cancelled_caught:
         raise TimeoutError
 

@@ -20,7 +20,11 @@ OUT.mkdir(parents=True, exist_ok=True)
 try:
     run("cost", save_as="cost.md")
     run("simulated", "16", save_as="simulated.md")
+    run("provider", save_as="adaptive.md")
     run("overload", *sys.argv[1:])
+    run("overload", *sys.argv[1:], "--contenders", "tidegate", "host", "redis", "--out", OUT / "workers")
+    cheap = ["--workloads", "sustained", "calm", "--contenders", "haproxy-patient", "haproxy-short", "cheap-mode"]
+    run("overload", *sys.argv[1:], *cheap, "--out", OUT / "cheap-mode")
 except subprocess.CalledProcessError as failed:
     sys.exit(failed.returncode)
 except KeyboardInterrupt:

@@ -50,6 +50,17 @@ class PolicyMachine(RuleBasedStateMachine):
     def arrive(self, count, class_name, **fields):
         self.rig.burst(count, class_name, wake=False, **fields)
 
+    @rule(index=picks, optional=st.booleans())
+    def open_a_slot_inside(self, index, optional):
+        for parent in self.pick(index, STARTED):
+            fields = {"parent": parent, "optional": optional, "deadline": parent.deadline - self.rig.now}
+            self.rig.arrive(parent.route.lane.name, route="nested", wake=False, **fields)
+
+    @rule(index=picks)
+    def ask_whether_to_degrade(self, index):
+        for request in self.pick(index, STARTED):
+            self.rig.scheduler.degrade(request, self.rig.now)
+
     @rule(index=picks, complete=st.booleans())
     def finish(self, index, complete):
         for request in self.pick(index, STARTED):
@@ -85,9 +96,24 @@ class PolicyMachine(RuleBasedStateMachine):
     def count(self, *states):
         return Counter(request.route.lane for request in self.rig.requests if request.state in states)
 
+    def slots_held(self):
+        owners = set()
+        for request in self.rig.having(OFFERED) + self.rig.having(STARTED):
+            while request.lender:
+                request = request.lender
+            owners.add(request)
+        return Counter(owner.route.lane for owner in owners)
+
+    @invariant()
+    def a_parent_lends_to_one_child_and_keeps_none_waiting_for_nothing(self):
+        lenders = [each.lender for each in self.rig.having(OFFERED) + self.rig.having(STARTED) if each.lender]
+        assert len(lenders) == len(set(lenders))
+        for child in self.rig.having(QUEUED):
+            assert not child.parent or child.parent.state != STARTED or child.parent.borrower
+
     @invariant()
     def no_limit_is_passed(self):
-        pool, held, waiting = self.rig.pool, self.count(OFFERED, STARTED), self.count(QUEUED)
+        pool, held, waiting = self.rig.pool, self.slots_held(), self.count(QUEUED)
         assert sum(max(held[lane], lane.rules.reserved) for lane in pool.lanes) <= pool.rules.concurrency
         assert waiting.total() <= pool.rules.max_waiting
         for lane in pool.lanes:
@@ -96,7 +122,7 @@ class PolicyMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_slot_idles_while_eligible_work_waits(self):
-        pool, held = self.rig.pool, self.count(OFFERED, STARTED)
+        pool, held = self.rig.pool, self.slots_held()
         for lane in self.count(QUEUED):
             kept = sum(max(held[other], other.rules.reserved) for other in pool.lanes if other is not lane)
             assert held[lane] == min(pool.rules.concurrency - kept, lane.rules.cap or inf)
@@ -121,7 +147,10 @@ class PolicyMachine(RuleBasedStateMachine):
         rig.serve_all()
         assert {request.state for request in rig.requests} <= {ENDED, REFUSED}
         assert (rig.pool.held, rig.pool.waiting, rig.pool.holding) == (0, 0, {})
-        ended, refused = self.count(ENDED), self.count(REFUSED)
+        ended, refused = (
+            self.count(ENDED),
+            Counter(each.route.lane for each in rig.having(REFUSED) if not each.optional),
+        )
         for lane in rig.pool.lanes:
             tally = lane.tally
             assert tally[cells.RUNNING] == tally[cells.WAITING] == tally[cells.WAITING_RETRIES] == 0

@@ -14,6 +14,7 @@ from ..wire import answers
 from ..wire.answers import Answer
 from ..wire.door import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Door
 from . import eager
+from .listener import Listener
 from .types import Message, Receive, Scope, Send
 
 _DONE = object()
@@ -23,7 +24,7 @@ class Exchange:
     def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send) -> None:
         self._door = door
         self._scope = scope
-        self.source = receive
+        self._source = receive
         self._sink = send
         self.ticket: GateTicket | None = None
         self.status = 0  # of the response, once it has started
@@ -36,13 +37,18 @@ class Exchange:
         self._sent = 0
         self._last_chunk = 0
 
+    def listen(self, ticket: GateTicket) -> Listener:
+        listener = Listener(self._source, self._door.engine, ticket)
+        self._source = listener.receive
+        return listener
+
     async def receive(self) -> Message:
         if self.stalled:
             return {"type": "http.disconnect"}
         if self._uploaded:
-            return await self.source()
+            return await self._source()
         message: Message
-        message, rest = eager.begin(self.source(), self._asyncio)
+        message, rest = eager.begin(self._source(), self._asyncio)
         if rest is not None:
             message = await self._receive_slowly(rest)
         if not message.get("more_body"):
@@ -118,7 +124,7 @@ class Exchange:
             finally:
                 # An app that streams meanwhile is only listening for a hang-up.
                 self._upload_debt = self._upload_debt + monotonic() - began if self._sent == sent else 0.0
-            rest = self.source()
+            rest = self._source()
 
     async def _send_slowly(self, rest: Awaitable[None], message: Message, last: bool) -> None:
         size = len(message.get("body", b""))
@@ -149,7 +155,7 @@ class Exchange:
 
     async def _discard(self, most: float) -> None:
         while most > 0 and not self._uploaded:
-            message = await self.source()
+            message = await self._source()
             most -= len(message.get("body", b"")) or 1
             self._uploaded = not message.get("more_body")
 

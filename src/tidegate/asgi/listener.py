@@ -1,5 +1,8 @@
 """Listens for a waiting caller's hang-up. It comes behind the body, so the body is read and kept for the app."""
 
+from collections.abc import Callable
+from functools import partial
+
 from .. import native, waking
 from ..engine import Engine, GateTicket
 from ..policy.flows import STARTED
@@ -42,12 +45,15 @@ class Listener:
         "_size",
         "_source",
         "_ticket",
+        "on_hang_up",
     )
 
     def __init__(self, source: Receive, engine: Engine, ticket: GateTicket) -> None:
         self._source = source
         self._engine = engine
         self._ticket = ticket
+        # For a run that ends when its caller leaves.
+        self.on_hang_up: Callable[[], None] | None = None
         self._kept: list[Message] = []
         self._size = 0
         self._error: Exception | None = None
@@ -76,19 +82,28 @@ class Listener:
             return message
         if self._error:
             raise self._error
-        return await self._source()
+        message = await self._source()
+        if message["type"] == "http.disconnect":
+            self._hang_up()
+        elif self.on_hang_up and not message.get("more_body"):
+            # The body was too large to read ahead, but now there is only the hang-up left to hear.
+            self._reading = True
+            self._cancel = waking.spawn(partial(self._read_ahead, whole=True))
+        return message
 
-    async def _read_ahead(self) -> None:
+    async def _read_ahead(self, whole: bool = False) -> None:
         try:
-            whole = False
-            while self._ticket.state < STARTED and (whole or (self._size < BYTES_EACH and budget.used < TOTAL_BYTES)):
+            while (self._ticket.state < STARTED or self._ticket.route.lane.cancellable) and (
+                whole or (self._size < BYTES_EACH and budget.used < TOTAL_BYTES)
+            ):
                 message = await self._source()
                 if self._closed:
                     break
                 self._kept.append(message)
                 self._account(_size(message))
+                self._ring()
                 if message["type"] == "http.disconnect":
-                    self._engine.abandon(self._ticket)
+                    self._hang_up()
                 if whole or message["type"] != "http.request":
                     break
                 whole = not message.get("more_body")
@@ -96,8 +111,17 @@ class Listener:
             self._error = error
         finally:
             self._reading = False
-            for alarm in self._alarms:
-                alarm.ring()
+            self._ring()
+
+    def _ring(self) -> None:
+        for alarm in self._alarms:
+            alarm.ring()
+
+    def _hang_up(self) -> None:
+        if self.on_hang_up:
+            self.on_hang_up()
+        elif self._ticket.state < STARTED:
+            self._engine.abandon(self._ticket)
 
     def _account(self, size: int) -> None:
         self._size += size

@@ -14,8 +14,8 @@ from ..wire import answers
 from ..wire.door import Door, Options, Page
 from ..wire.headers import BadHeader
 from ..wire.view import RequestView
+from .cancelling import run_cancellable
 from .exchange import Exchange
-from .listener import Listener
 from .types import App, Receive, Scope, Send
 
 _DEADLINE = b"x-deadline-ms"
@@ -75,8 +75,7 @@ class GateMiddleware:
         try:
             if ticket.state != STARTED:
                 if ticket.state != REFUSED:
-                    listener = Listener(receive, engine, ticket)
-                    exchange.source = listener.receive
+                    listener = exchange.listen(ticket)
                     await engine.wait(ticket)
                 if ticket.state == REFUSED:
                     engine.report(ticket)
@@ -87,7 +86,11 @@ class GateMiddleware:
             scope["headers"] = headers
             outer = CURRENT.set(ticket)
             try:
-                await self.app(scope, exchange.receive, exchange.send)
+                if route.lane.cancellable:
+                    listener = listener or exchange.listen(ticket)
+                    await run_cancellable(self.app, scope, exchange, listener, ticket)
+                else:
+                    await self.app(scope, exchange.receive, exchange.send)
             except Exception as error:
                 if not self._handles(error, exchange, route):
                     raise

@@ -153,6 +153,7 @@ class Lane:
         self.rules = rules
         self.max_wait = rules.max_wait
         self.deadline = rules.deadline
+        self.cancellable = rules.cancellable
         self.cap = 0
         self.rank = 0
         self.routes: dict[str, Route] = {}

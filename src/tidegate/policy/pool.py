@@ -32,6 +32,7 @@ class Pool:
             self.lanes.append(lane)
         for rank, lane in enumerate(self.lanes):
             lane.rank, lane.max_wait, lane.deadline = rank, lane.rules.max_wait, lane.rules.deadline
+            lane.cancellable = lane.rules.cancellable
         self.lanes_by_name = {lane.name: lane for lane in self.lanes}
         self._share_out()
 

@@ -103,6 +103,8 @@ class Run:
                 self._cut_off_at = monotonic() + stall_seconds + len(chunk) / DOWNLOAD_RATE
                 yield chunk
                 self._cut_off_at = inf
+                if (ticket := self.ticket) and ticket.route.lane.cancellable:
+                    ticket.ceiling().__enter__()
         except Exception as error:
             answer = self.answer_to(error)
             if answer is None:
@@ -165,7 +167,10 @@ class Run:
         return answers.for_error(error, self._door.status_code, class_name)
 
     def check_caller(self, now: float) -> None:
-        socket, upload = self.socket, self.upload
+        socket, upload, ticket = self.socket, self.upload, self.ticket
+        # A thread cannot be cancelled, but it can find that its time is up.
+        if ticket and ticket.route.lane.cancellable and socket is not None and connection.caller_left(socket):
+            ticket.call_off()
         if socket is not None and upload and now >= upload.cut_off_at and not upload.stalled:
             self.stalled = upload.stalled = True
             self._warn("cut off a slow caller:")

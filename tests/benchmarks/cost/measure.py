@@ -18,7 +18,7 @@ from time import perf_counter
 
 from tidegate import Gate, RequestClass, asgi, metrics, protect, wsgi
 
-from . import peers, stores
+from . import in_the_run, peers, stores
 from .queueing import Crowd, bytes_per_waiter
 from .requests import HEADERS, ROUTE, asgi_app, time_asgi, time_wsgi, wsgi_app
 
@@ -156,6 +156,7 @@ async def measure(rounds=40):
     handler = logging.FileHandler(os.devnull)
     logging.getLogger("tidegate").addHandler(handler)
     raw = await time_requests(rounds)
+    raw |= await in_rounds(in_the_run.timers(), rounds // 8)
     queue = await time_queues(rounds)
     memory = await bytes_per_waiter()
 
@@ -192,6 +193,13 @@ async def measure(rounds=40):
         ("memory per waiter", f"{memory:,.0f} bytes", "", f"under 4,096: {'met' if memory < 4096 else 'MISSED'}"),
         row("`async with gate.slot()`", raw["async with slot"], "bulklink", bulklink, 0.5),
         row("`with gate.slot()`", raw["with slot"], "bulklink", bulklink, 0.5),
+        row("`current_ticket().remaining()`", raw["remaining"], "1 µs", 1e-6, 1),
+        row("one of `ticket.steps()`", raw["step"]),
+        row("a slot that asks `ticket.degraded`", raw["degraded"], "a plain slot", raw["with slot"]),
+        row("a slot inside another", raw["nested"], "a plain slot", raw["with slot"]),
+        row("a slot on an adaptive gate, with a report", raw["adaptive"], "a plain slot", raw["with slot"]),
+        row("one child of `gate.map`, of 10,000", raw["map"], "a semaphore and `gather`", raw["gather"]),
+        row("one child of `gate.map_sync`", raw["map_sync"], "`ThreadPoolExecutor.map`", raw["executor"]),
         row("`gate.snapshot()`", time_calls(scraped.snapshot)),
         row("collecting one gate's metrics", time_calls(lambda: list(metrics.GateCollector(scraped).collect()))),
         row("`import tidegate`", time_import("tidegate"), "bulklink", time_import("bulklink")),

@@ -20,7 +20,7 @@ class Lag(NamedTuple):
 class Result(NamedTuple):
     figures: Figures
     outcomes: dict  # attempts, by how they ended
-    degraded: int  # tasks answered on time by a cheap run
+    degraded: float  # the share of runs
     most_busy: int  # workers at once; more than the pool would be an unfair advantage
     caller_lag: Lag
     service_lag: Lag
@@ -45,7 +45,7 @@ def sum_up(replay):
     return Result(
         figures=figures(replay.attempts),
         outcomes=dict(Counter(each.reason or "on time" for each in replay.attempts)),
-        degraded=sum(each.degraded and each.on_time for each in runs),
+        degraded=sum(each.degraded for each in runs) / max(len(runs), 1),
         most_busy=max(accumulate(step for _, step in changes), default=0),
         caller_lag=_lag(replay.caller_lags),
         service_lag=_lag(replay.service_lags),

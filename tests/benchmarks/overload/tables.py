@@ -32,7 +32,7 @@ def _targets(results):
         for each in targets(results)
     ]
     if not rows:
-        return ["The targets need tidegate and both HAProxy tunings on every standard workload."]
+        return ["No target applies to this choice of workloads and contenders."]
     return _table(["figure", "target", "measured", "met"], rows)
 
 

@@ -1,11 +1,11 @@
-"""What the gate sets out to do against HAProxy, on the standard workloads."""
+"""What the gate sets out to do on the overload workloads."""
 
 from math import inf
 from typing import NamedTuple
 
 from ..workloads import STANDARD
 
-GATE, PATIENT, SHORT = "tidegate", "haproxy-patient", "haproxy-short"
+GATE, CHEAP, PATIENT, SHORT = "tidegate", "cheap-mode", "haproxy-patient", "haproxy-short"
 
 
 class Target(NamedTuple):
@@ -21,6 +21,31 @@ class Target(NamedTuple):
 
 
 def targets(results):
+    return [*_against_haproxy(results), *_across_workers(results), *_with_a_cheap_mode(results)]
+
+
+def _across_workers(results):
+    for store in ("host", "redis"):
+        if {GATE, store} <= results.labels.keys():
+            shares = {
+                name: _ratio(row[store].figures.on_time, row[GATE].figures.on_time)
+                for name, row in results.workloads.items()
+            }
+            worst = min(shares, key=shares.get)
+            figure = f"{results.labels[store]}: on time, worst workload (`{worst}`)"
+            yield Target(figure, "one process", shares[worst], 0.97, at_most=False)
+
+
+def _with_a_cheap_mode(results):
+    if {CHEAP, PATIENT, SHORT} <= results.labels.keys():
+        if row := results.workloads.get("sustained"):
+            ratio = _ratio(row[CHEAP].figures.on_time, max(row[PATIENT].figures.on_time, row[SHORT].figures.on_time))
+            yield Target("Cheap mode: on time, `sustained`", "the better HAProxy tuning", ratio, 2, at_most=False)
+        if row := results.workloads.get("calm"):
+            yield Target("Cheap mode: degraded, `calm`", "all runs", row[CHEAP].degraded, 0.1, at_most=True)
+
+
+def _against_haproxy(results):
     """Empty unless the run has the gate, both tunings and every standard workload: a part would prove nothing."""
     if not ({GATE, PATIENT, SHORT} <= results.labels.keys() and STANDARD.keys() <= results.workloads.keys()):
         return []
