@@ -1,10 +1,17 @@
-"""In CI a skipped test fails, so that a missing program cannot switch tests off unseen."""
+"""Tests leave no files behind. In CI a skipped test fails, so that a missing program cannot switch tests off unseen."""
 
 import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.servers")
+pytest.register_assert_rewrite("tests.support", "tests.servers", "tests.workers")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def host_store_directory(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TIDEGATE_DIR", str(tmp_path_factory.mktemp("host-stores")))
+        yield
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

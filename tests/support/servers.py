@@ -29,6 +29,7 @@ _HOW_TO_GET = {
     "curl": "apt-get install curl",
     "haproxy": "apt-get install haproxy",
     "nginx": "apt-get install nginx-light",
+    "openssl": "apt-get install openssl",
     "promtool": "apt-get install prometheus",
     "redis-server": "apt-get install redis-server",
 }
@@ -119,9 +120,12 @@ class Server:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(grace)
+        semaphores = _semaphores_of(self.pid)
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self.process.wait()
+        for semaphore in semaphores:
+            semaphore.unlink(missing_ok=True)
 
 
 def serve(name, app, *, workers=1, threads=8, preload=False, env=None, args=(), unix=False, cwd=ROOT):
@@ -162,6 +166,18 @@ def launch(name, command, *, env=None, unix=False, cwd=ROOT, ready=Server.answer
                 server.stop()
             # Another test can take the port before the server binds it.
             assert tries_left and "in use" in server.log(), f"{name} did not start:\n{server.log()}"
+
+
+def _semaphores_of(pid):
+    """The files of `multiprocessing` that this process has mapped, which it cannot remove once it is killed."""
+    found = []
+    with suppress(OSError):
+        # They are mapped under a temporary name, so only the inode tells.
+        mapped = (line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines())
+        inodes = {int(fields[4]) for fields in mapped if fields[5:] and fields[5].startswith("/dev/shm/sem.")}
+        with os.scandir("/dev/shm") as entries:
+            found = [Path(each) for each in entries if each.name.startswith("sem.mp-") and each.inode() in inodes]
+    return found
 
 
 def _comes_up(server, ready):

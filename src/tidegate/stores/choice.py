@@ -3,10 +3,10 @@
 import re
 import sys
 from collections.abc import Callable
+from logging import INFO, WARNING
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ..shed_log import logger
 from . import servers
 from .memory import MemoryStore, Worker
 
@@ -42,16 +42,17 @@ def check_store(store: object) -> Choice:
 def open_store(choice: Choice, worker: Worker, clock: Callable[[], float]) -> MemoryStore:
     master = None if choice.kind == "memory" else servers.master_pid()
     store = MemoryStore(worker, clock)
+    concurrency = worker.scheduler.pool.rules.concurrency
     if choice.kind in ("host", "redis") or master is not None:
         try:
             store = _open_shared(choice, worker, master)
         except OSError as error:
-            logger.warning(
-                "gate %r cannot share its slots (%s), so concurrency=%d applies to each worker by itself. "
+            store.note(
+                WARNING,
+                f"cannot share its slots ({error}), so concurrency={concurrency} applies to each worker by itself. "
                 "Set TIDEGATE_DIR to a directory that can be written, or use a Redis store.",
-                *(worker.name, error, worker.scheduler.pool.rules.concurrency),
             )
-    logger.info("gate %r: concurrency=%d, scope=%s", worker.name, worker.scheduler.pool.limit, store.scope)
+    store.note(INFO, f"has concurrency={concurrency}, scope={store.scope}")
     return store
 
 
@@ -67,7 +68,9 @@ def _open_shared(choice: Choice, worker: Worker, master: int | None) -> MemorySt
             try:
                 return RedisStore(worker, f"{server_label(master)}-redis", choice.url, choice.scope)
             except OSError as error:
-                logger.warning("gate %r reports each worker's metrics apart (%s): set TIDEGATE_DIR", worker.name, error)
+                store = RedisStore(worker, None, choice.url, choice.scope)
+                store.note(WARNING, f"reports each worker's metrics apart ({error}): set TIDEGATE_DIR")
+                return store
         return RedisStore(worker, None, choice.url, choice.scope)
 
     from .host import HostStore

@@ -7,15 +7,20 @@ import shutil
 import stat
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
+from .. import native
 from ..processes import start_time
 from . import servers
 
 # A named store's counters and rates wait this long for a worker to come back.
 _KEEP_NAMED = 24 * 3600
+
+# gevent's leaves a pipe open until its loop next runs, and can switch greenlets while the gate is locked.
+close: Callable[[int], None] = native.original("os", "close")
 
 
 def digest(text: str) -> str:
@@ -32,14 +37,14 @@ def open_directory(label: str, gate_name: str) -> Path:
     # A mapped file on a disk can stall its writer while it is flushed.
     base = chosen or ("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
     root = Path(base, f"tidegate-{os.geteuid()}")
-    root.mkdir(0o700, exist_ok=True)
+    root.mkdir(0o700, parents=True, exist_ok=True)
     found = root.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
         raise PermissionError(f"{root} must be a directory, not a link, that only this user can open")
     directory = root / f"{label}.{digest(gate_name)}"
     directory.mkdir(0o700, exist_ok=True)
     for other in root.iterdir():
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, IndexError):
             if other != directory and _is_abandoned(other):
                 shutil.rmtree(other)
     return directory
@@ -49,18 +54,14 @@ def open_file(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
-def map_file(path: Path, size: int) -> mmap.mmap:
-    descriptor = open_file(path)
-    try:
-        if os.fstat(descriptor).st_size < size:
-            # On a full file system, touching a page that was never allocated kills the process.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, 0, size)
-            else:
-                os.ftruncate(descriptor, size)
-        return mmap.mmap(descriptor, size)
-    finally:
-        os.close(descriptor)
+def map_file(descriptor: int, size: int) -> mmap.mmap:
+    if os.fstat(descriptor).st_size < size:
+        # On a full file system, touching a page that was never allocated kills the process.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+        else:
+            os.ftruncate(descriptor, size)
+    return mmap.mmap(descriptor, size)
 
 
 def ring(bell: Path | str, message: bytes = b"!") -> bool:
@@ -72,7 +73,7 @@ def ring(bell: Path | str, message: bytes = b"!") -> bool:
         return error.errno not in (errno.ENXIO, errno.ENOENT)
     with suppress(OSError):  # it has been rung many times already
         os.write(descriptor, message)
-    os.close(descriptor)
+    close(descriptor)
     return True
 
 

@@ -8,8 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ..policy import claims
-from ..policy.rows import IDLE_ROW, write_row
-from . import files
+from ..policy.rows import FORMAT, IDLE_ROW, Entry, write_row
 from .board import QUEUED_AT, ROW_BYTES, SEATED, TAKEN, TRY_LOCK, WRITES, Board
 from .memory import Worker
 from .shared import TICK, SharedStore
@@ -21,8 +20,11 @@ _MOST_FLOWS = 32
 # A turn takes microseconds, so a few tries usually outlast it. After those the keeper takes over.
 _TRIES = 20
 _RETRY_AFTER = 0.0005
-# A lock that is kept for this long belongs to a worker that has been stopped.
+# A lock that is kept for this long, with nothing written, belongs to a worker that has been stopped.
 _STUCK = 1.0
+# When the files have been deleted, this is how long the other workers need to reach the new ones.
+_MOVING = 1.0
+_LEFT_BEHIND = "left behind"
 
 
 class HostStore(SharedStore):
@@ -34,7 +36,8 @@ class HostStore(SharedStore):
         self._lock = worker.lock
         self._pool = worker.scheduler.pool
         self._locked = False
-        self._failing_since = inf
+        self._failing_since = self._moved_at = inf
+        self._writes_when_failing = -1
         self._start_reading()
         self._read_lessons(self._board)
         self._start_keeper()
@@ -92,7 +95,7 @@ class HostStore(SharedStore):
         from .quota import TABLE_BYTES, Quota, WindowTable
 
         try:
-            memory = files.map_file(self._board.directory / "rates", TABLE_BYTES) if self._board else None
+            memory = self._board.map("rates", TABLE_BYTES) if self._board else None
         except OSError as error:
             self._ignore_fault(error)
             memory = None
@@ -107,7 +110,12 @@ class HostStore(SharedStore):
 
     def _move_to(self, board: Board) -> None:
         super()._move_to(board)
-        self._scheduler.peers.forget_all()
+        peers = self._scheduler.peers
+        # Until the others have moved too, their slots count as those of a class that nobody knows.
+        left_behind = Entry("", "", None, peers.held, 0.0, 0.0, 0.0)
+        peers.forget_all()
+        peers.absorb(_LEFT_BEHIND, (FORMAT, True, [left_behind]))
+        self._moved_at = monotonic()
         self._start_reading()
         vars(self).pop("_quota", None)
 
@@ -175,6 +183,9 @@ class HostStore(SharedStore):
     def _step(self, now: float) -> float:
         scheduler = self._scheduler
         with self:
+            if now - self._moved_at > _MOVING:
+                self._moved_at = inf
+                scheduler.peers.forget(_LEFT_BEHIND)
             if self._board and self._locked:
                 claims.revoke_untaken(scheduler, now)
                 if self._pool.waiting != scheduler.peers.waiting or not scheduler.responsive:
@@ -185,8 +196,12 @@ class HostStore(SharedStore):
                 self._board.add_lessons(self._take_lessons())
                 self._lessons_read = self._board.lessons_written()
                 return TICK
-            self._failing_since = min(self._failing_since, now)
-            if self.up and now - self._failing_since > _STUCK:
+            writes = self._board.counters[WRITES] if self._board else 0
+            if writes != self._writes_when_failing or self._failing_since == inf:
+                self._failing_since, self._writes_when_failing = now, writes
+            if not self.up:
+                self._keep_to_share_alone(now)
+            elif now - self._failing_since > _STUCK:
                 self._go_down("another worker keeps it locked", now)
                 self._start_reading()
             return _RETRY_AFTER if self.up else TICK

@@ -1,8 +1,9 @@
 """The store of a gate that has its slots to itself, and the base of the shared ones."""
 
 from _thread import LockType
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..errors import Reason
 from ..policy.flows import REFUSED, Lane, Request
 from ..policy.scheduler import Scheduler
+from ..shed_log import logger
 
 if TYPE_CHECKING:
     from limits import RateLimitItem
@@ -37,6 +39,17 @@ class MemoryStore:
         # Every decision is made inside `turn`. A shared store reads the other workers' rows on the way in, and
         # writes this worker's on the way out.
         self.turn: AbstractContextManager[object] = worker.lock
+        self._news: deque[tuple[int, str, Exception | None]] = deque()
+
+    def note(self, level: int, text: str, error: Exception | None = None) -> None:
+        """Keep a line for the log. A log handler may block, yield or use the gate, so it never runs under the lock."""
+        self._news.append((level, f"gate {self._worker.name!r} {text}", error))
+
+    def write_log(self) -> None:
+        with suppress(IndexError):  # another thread took the last line
+            while self._news:
+                level, text, error = self._news.popleft()
+                logger.log(level, "%s", text, exc_info=error)
 
     def totals(self, lane: Lane) -> Sequence[float]:
         """The lane's tally for the whole server."""

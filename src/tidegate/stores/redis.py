@@ -163,6 +163,8 @@ class RedisStore(SharedStore):
         if self.up:
             rejoining = now < self._rejoining_until
             self._scheduler.pool.bound("outage", self._share() + self._scheduler.peers.held if rejoining else None)
+        else:
+            self._keep_to_share_alone(now)
 
     def _is_tight(self) -> bool:
         """Whether this worker must hear of every change: an old row could make it refuse or wait for nothing."""

@@ -36,11 +36,13 @@ local now = time[1] * 1000 + time[2] / 1000
 local rows, held, watched, own = {}, {}, false, 0
 local all = redis.call('HGETALL', KEYS[1])
 for i = 1, #all, 2 do
-    local written, watching, holdings = string.match(all[i + 1], '^(%d+%.%d+) ([01]) %d+ (%S+) ')
+    local written, watching, sequence, holdings = string.match(all[i + 1], '^(%d+%.%d+) ([01]) (%d+) (%S+) ')
     if not written or math.abs(now - written) > tonumber(lease) then
         redis.call('HDEL', KEYS[1], all[i])
         if not written then rows[#rows + 1] = all[i] end
     elseif all[i] == worker then
+        -- A write that timed out can still arrive, after a later one.
+        if tonumber(sequence) > tonumber(string.match(text, '^[01] (%d+)')) then return {0, 1, ''} end
         own = 1
     else
         rows[#rows + 1] = all[i] .. ' ' .. math.max(0, now - written) .. string.sub(all[i + 1], #written + 1)

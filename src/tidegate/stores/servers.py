@@ -9,8 +9,18 @@ from traceback import walk_stack
 _WORKER_MODULES = ("uvicorn._subprocess", "hypercorn.", "granian.server")
 
 
+_master: int | None = None
+
+
 def master_pid() -> int | None:
     """The process that started this worker, or None outside a server that has workers."""
+    # Remembered, so that a child which a handler forks belongs to the same server.
+    global _master
+    _master = _master or _find_master()
+    return _master
+
+
+def _find_master() -> int | None:
     if uwsgi := sys.modules.get("uwsgi"):
         if uwsgi.masterpid():
             return int(uwsgi.masterpid())
@@ -26,12 +36,17 @@ def master_pid() -> int | None:
 
 
 def is_preloading() -> bool:
-    """Whether this is a master that loads the app before it forks its workers."""
+    """Whether the app is being loaded before this process, or a fork of it, has become a worker."""
     if uwsgi := sys.modules.get("uwsgi"):
         return not uwsgi.worker_id()
+    # A spawned worker first imports the script that started the server.
+    if (processes := sys.modules.get("multiprocessing")) and hasattr(processes.current_process(), "_inheriting"):
+        return True
     if "gunicorn.arbiter" not in sys.modules:
         return False
-    callers = {frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe())}
+    # Every thread's callers, because the app may have started a thread in the master.
+    stacks = map(walk_stack, sys._current_frames().values())
+    callers = {frame.f_globals.get("__name__", "") for stack in stacks for frame, _ in stack}
     return "gunicorn.arbiter" in callers and not any(name.startswith("gunicorn.workers") for name in callers)
 
 

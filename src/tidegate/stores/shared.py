@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from logging import ERROR, WARNING
 from math import inf
 from time import monotonic
 
@@ -14,7 +15,7 @@ from .. import native
 from ..policy import claims
 from ..policy import tally as cells
 from ..policy.flows import Lane
-from ..shed_log import logger
+from . import files
 from .board import Board
 from .memory import MemoryStore, Worker
 
@@ -82,14 +83,18 @@ class SharedStore(MemoryStore, ABC):
         scheduler.pool.bound("outage", self._share())
         scheduler.certain = True
         claims.retract(scheduler, now)
-        logger.warning(
-            "gate %r cannot reach %s (%s): this worker runs at most %d at once until it can",
-            *(self._worker.name, self.scope, why, self._share()),
+        self.note(
+            WARNING, f"cannot reach {self.scope} ({why}): this worker runs at most {self._share()} at once until it can"
         )
+
+    def _keep_to_share_alone(self, now: float) -> None:
+        """Workers may join or leave this server during an outage."""
+        self._scheduler.pool.bound("outage", self._share())
+        self._scheduler.dispatch(now)
 
     def _come_up(self) -> None:
         self.up = True
-        logger.warning("gate %r has reached %s again", self._worker.name, self.scope)
+        self.note(WARNING, f"has reached {self.scope} again")
 
     def _share(self) -> int:
         workers = max(self._known_workers, len(self._board.occupied_seats()) if self._board else 1)
@@ -98,9 +103,7 @@ class SharedStore(MemoryStore, ABC):
     def _ignore_row(self, whose: object, why: object) -> None:
         if monotonic() - self._warned_at > 60:
             self._warned_at = monotonic()
-            logger.warning(
-                "gate %r ignores the row of worker %.40r in %s: %s", self._worker.name, whose, self.scope, why
-            )
+            self.note(WARNING, f"ignores the row of worker {whose!r:.40} in {self.scope}: {why}")
 
     def _take_lessons(self) -> list[bytes]:
         lessons = self._scheduler.lessons
@@ -141,6 +144,7 @@ class SharedStore(MemoryStore, ABC):
                 except Exception as error:
                     self._ignore_fault(error)
                 self._worker.wake()
+                self.write_log()
             self._leave()
         finally:
             with self._worker.lock:
@@ -150,27 +154,26 @@ class SharedStore(MemoryStore, ABC):
     def _ignore_fault(self, error: Exception) -> None:
         if monotonic() - self._warned_at > 60:
             self._warned_at = monotonic()
-            logger.error("gate %r met a fault in %s", self._worker.name, self.scope, exc_info=error)
+            self.note(ERROR, f"met a fault in {self.scope}", error)
 
     def _keep_board(self, board: Board) -> None:
         if not board.is_intact():
             self._rejoin(board)
         elif board.dead_seats():
             with self._worker.lock:
-                if board.try_lock():
-                    try:
-                        for seat in board.dead_seats():
-                            board.vacate(seat)
-                    finally:
-                        board.unlock()
+                board.vacate_dead_seats()
 
     def _rejoin(self, old: Board) -> None:
         """Something has cleaned up the files of a server that still runs."""
         assert self._label is not None
+        old.discard()
         board = Board(self._label, self._worker.name)
         with self._worker.lock:
-            self._move_to(board)
-            old.close()
+            try:
+                self._move_to(board)
+            finally:
+                old.close()
+        self.note(WARNING, f"found its files in {board.directory} deleted, and has made new ones")
 
     def _move_to(self, board: Board) -> None:
         self._board = board
@@ -183,8 +186,8 @@ class SharedStore(MemoryStore, ABC):
         if self._board:
             self._board.close()
         elif self._bell >= 0:
-            os.close(self._bell)
-            os.close(self._bell_pull)
+            files.close(self._bell)
+            files.close(self._bell_pull)
         self._bell = self._bell_pull = -1
         self._board = None
         self.up, self._scheduler.certain = False, True

@@ -1,0 +1,1 @@
+"""One limit for several processes, on real servers and a real Redis."""
