@@ -31,11 +31,13 @@ def celery_app(url, **transport_options):
     app.conf.broker_transport_options = transport_options
     app.task(name="work", shared=False)(work)
 
-    @app.task(name="second_try", bind=True, shared=False)
+    # It keeps no result, because Celery can write the first try's RETRY over the second's SUCCESS.
+    @app.task(name="second_try", bind=True, shared=False, ignore_result=True)
     def second_try(self):
         if not self.request.retries:
             raise self.retry(countdown=0)
-        return current_ticket().remaining()
+        with redis.Redis.from_url(url) as client:
+            client.set("left", current_ticket().remaining())
 
     return app
 

@@ -80,7 +80,7 @@ def test_ten_times_the_bound_leaves_memory_flat(library, url, caplog, record_pro
     backlog = jobs.backlog(max_depth=bound)
 
     def offer():
-        jobs.offer(backlog, "job", os.urandom(2500).hex())
+        jobs.offer(backlog, "job", os.urandom(10_000).hex())
 
     def memory():
         # Clients' buffers come and go by themselves.
@@ -89,11 +89,11 @@ def test_ten_times_the_bound_leaves_memory_flat(library, url, caplog, record_pro
 
     empty = memory()
     assert refused(offer, bound) == []
-    full = memory()
+    full, keys = memory(), jobs.redis.dbsize()
     assert refused(offer, 9 * bound) == ["queue_full"] * 9 * bound
     record_property("memory", f"filling {full - empty}, refusing {memory() - full}")
     assert memory() - full < (full - empty) / 4
-    assert jobs.depth() == bound
+    assert (jobs.depth(), jobs.redis.dbsize()) == (bound, keys + 1)  # the one key counts the refusals
     assert "shed: reason=queue_full gate='jobs' class='jobs' route='work'" in caplog.text
     assert scraped(backlog).items() >= {"depth": bound, "queue_full": 9 * bound}.items()
 
@@ -106,6 +106,7 @@ def test_returning_workers_run_no_expired_job(library, kind, url):
     jobs = library(url)
     backlog = jobs.backlog(max_depth=20)
     options = {"retry": rq.Retry(3)} if library is RQJobs else {"ignore_result": False}
+    jobs.offer(backlog, "first")  # connecting must not use up a short deadline
     expired = [jobs.offer(backlog, "expired", deadline=0.5, **options) for _ in range(10)]
     timed = jobs.offer(backlog, "timed", deadline=600, **options)
     with Ticket(0):
@@ -116,10 +117,11 @@ def test_returning_workers_run_no_expired_job(library, kind, url):
         assert 400 < jobs.outcome(timed) < 599.5
         assert jobs.outcome(outliving) is None
         if library is CeleryJobs:
-            assert 0 < jobs.outcome(backlog.enqueue(jobs.app.tasks["second_try"].s(), deadline=600)) < 600
+            backlog.enqueue(jobs.app.tasks["second_try"].s(), deadline=600)
+            assert 400 < float(until(lambda: jobs.redis.get("left"))) < 600
             with pytest.raises(DeadlineExceeded, match="dropped unrun"):
                 expired[0].get(PATIENCE)
-    assert sorted(jobs.ran()) == ["outliving", "timed"]
+    assert sorted(jobs.ran()) == ["first", "outliving", "timed"]
     assert scraped(backlog).items() >= {"depth": 0, "oldest_age_seconds": 0, "dropped_total": 10}.items()
 
 
@@ -168,7 +170,8 @@ def test_an_old_head_closes_the_queue_until_it_is_taken(library, through_backlog
 def test_rq_jobs_past_their_ttl_still_count_and_age(survivors, url):
     jobs = RQJobs(url)
     roomy = jobs.backlog(max_depth=100)
-    gone = [jobs.offer(roomy, ttl=600) if survivors == 0 else jobs.bypass() for _ in range(7)]
+    # With a survivor, nothing has read the queue before: only the job behind the heads can tell their age.
+    gone = [jobs.bypass() if survivors else jobs.offer(roomy) for _ in range(7)]
     for _ in range(survivors):
         jobs.bypass()
     wait_on_redis_clock(jobs, 0.11)

@@ -27,7 +27,7 @@ local function head(list, length)
     local first, place = redis.call('LINDEX', list, 0), 0
     while place < length do
         local id = place == 0 and first or redis.call('LINDEX', list, place)
-        local job = redis.call('HMGET', ARGV[1] .. id, 'enqueued_at', 'meta')
+        local job = redis.call('HMGET', ARGV[3] .. id, 'enqueued_at', 'meta')
         if job[1] then return first, place == 0, job end
         place = math.max(place + 1, math.min(place * 2, length - 1))
     end

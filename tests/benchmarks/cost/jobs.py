@@ -49,4 +49,8 @@ def measure(times=1000):
                 _row(f"{name}: added by a backlog", bounded - bare, f"{bounded / bare - 1:.2f} of its own enqueue"),
                 _row(f"{name}: a refusal", refused, f"{refused / bare:.2f} of its own enqueue"),
             ]
+            jobs.redis.flushall()
+            jobs.offer(roomy, "job", "x" * 1_000_000)
+            (behind_large,) = _time_in_turns([roomy.admit], times)
+            rows.append(_row(f"{name}: `admit()` behind a job of 1 MB", behind_large))
     return rows
