@@ -1,0 +1,122 @@
+"""When an agent run must stop working and answer. The modules for each runner only carry that out."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import timedelta
+from math import inf
+from time import monotonic
+from typing import Any, Generic, TypeVar
+
+from ..errors import DeadlineExceeded
+from ..ticket import Ceiling, Ticket, current_ticket
+
+MAX_STEPS = 25
+WRAP_UP = "No more tools can be used. Give your best answer now from what you have, and say what is left undone."
+_NOT_RUN = "This tool was not run: the task has to end now."
+_STOPPED = "This tool was stopped because time ran out. It may have done part of its work."
+
+Result = TypeVar("Result")
+Model = TypeVar("Model")
+Value = TypeVar("Value")
+
+# A run inside another's tool has to answer before that tool is stopped.
+_tool_ends_at: ContextVar[float] = ContextVar("tidegate.tool_ends_at", default=inf)
+
+
+@dataclass(frozen=True)
+class Answer(Generic[Result]):
+    """What a run gave. `partial` says that time or steps ran out first, and `result` is the library's own record."""
+
+    output: Any
+    partial: bool
+    result: Result
+
+
+class Pace(Generic[Model]):
+    """One run's time and steps. A step is a model call and the tools that it asks for.
+
+    | steps and their tools | wrap-up | margin | deadline
+    """
+
+    def __init__(
+        self,
+        max_steps: int,
+        cheap_model: Model | None,
+        wrap_up: float | timedelta | None,
+        margin: float | timedelta | None,
+        out_of_steps: Callable[[str], Exception],
+    ) -> None:
+        if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
+            raise ValueError(f"max_steps={max_steps!r} must be a whole number of model calls, 1 or more")
+        self._ticket = current_ticket()
+        now, left = monotonic(), self._ticket.remaining()
+        ends_at = min(inf if left is None else now + left, _tool_ends_at.get())
+        left = max(ends_at - now, 0)
+        self._margin = _seconds("margin", margin, default=min(left / 20, 1))
+        self._answer_by = ends_at - self._margin
+        self._work = Ticket(self._answer_by - now - _seconds("wrap_up", wrap_up, default=min(left / 4, 30)))
+        self._learns_wrap_up = wrap_up is None
+        self._working_steps = self._work.steps(max_steps - 1)
+        self._max_steps = max_steps
+        self._steps = 0
+        self._asked_at: float | None = None
+        self._out_of_steps = out_of_steps
+        self._cheap_model = cheap_model
+        # The gate counts a run as degraded once it asks, so only a run that has a cheap mode may ask.
+        self.model = cheap_model if cheap_model is not None and self._ticket.degraded else None
+        self.wrapping_up = False
+
+    @property
+    def timed(self) -> bool:
+        return self._answer_by < inf
+
+    def ceiling(self) -> Ceiling:
+        return self._ticket.ceiling(self._margin)
+
+    def step(self) -> None:
+        """Call before each model call. Then `wrapping_up` forbids tools, and `model`, if set, replaces the agent's."""
+        if self._steps == self._max_steps:
+            raise self._out_of_steps(f"the model gave no answer in max_steps={self._max_steps} calls")
+        self._steps += 1
+        self._asked_at = monotonic()
+        if self._work._cut or next(self._working_steps, None) is None:
+            self.wrapping_up = True
+        if self._work._cut:
+            self._ticket._cut = True
+            self.model = self._cheap_model
+
+    async def tool(self, call: Callable[[], Awaitable[Value]], instead: Callable[[str], Value]) -> Value:
+        """The tool's result or, if it would take the wrap-up's time, `instead(a note for the model)`."""
+        if self.wrapping_up:
+            return instead(_NOT_RUN)
+        if self._learns_wrap_up and self._asked_at is not None:
+            # The wrap-up is one more model call, with more to read and to write than the one that just ended.
+            self._work.deadline = min(self._work.deadline, self._answer_by - 1.5 * (monotonic() - self._asked_at))
+            self._asked_at = None
+        note = _NOT_RUN
+        token = _tool_ends_at.set(self._work.deadline)
+        try:
+            async with self._work.ceiling():
+                note = _STOPPED
+                return await call()
+        except DeadlineExceeded:
+            if not self._work._cut:
+                raise
+            self._ticket._cut = True
+            return instead(note)
+        finally:
+            _tool_ends_at.reset(token)
+
+    def answer(self, output: Any, result: Result) -> Answer[Result]:
+        # A tool's result can be the output, so a stopped tool may end the run without a wrap-up.
+        return Answer(output, self.wrapping_up or self._work._cut, result)
+
+
+def _seconds(name: str, value: float | timedelta | None, default: float) -> float:
+    if value is None:
+        return default
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, int | float) or not 0 <= seconds < inf:
+        raise ValueError(f"{name}={value!r} must be 0 or more seconds, or None to fit it to the deadline")
+    return seconds
