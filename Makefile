@@ -22,7 +22,7 @@ test: $(VENV)/.has-test $(VENV)/.tried-uwsgi
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
-lint: $(VENV)/.has-lint
+lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict

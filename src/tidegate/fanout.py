@@ -9,8 +9,9 @@ from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
 from . import waking
-from .engine import Engine, GateTicket
+from .engine import Engine
 from .errors import DeadlineExceeded, Overloaded
+from .gate_ticket import GateTicket
 from .policy.flows import REFUSED, STARTED, Lane
 from .slot import child_ticket
 from .ticket import CURRENT
@@ -43,7 +44,7 @@ class _Fanout(Generic[Item, Result]):
     def __init__(self, engine: Engine, lane: Lane | None, max_width: int | None, alarm: waking.Alarm) -> None:
         self._engine = engine
         self._lane = lane
-        self._max_width = max_width or inf
+        self._max_width = max_width or engine.settings.concurrency
         self._alarm = alarm
         self._done: dict[int, tuple[Item, Result]] = {}
         self._shed: list[ShedChild[Item]] = []

@@ -3,14 +3,19 @@
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
 from math import inf
+from typing import Unpack
 
-from .engine import Engine, tenant_key
+from .draining import Draining, drain_on_sigterm
+from .engine import Engine
 from .fanout import Item, Mapped, Result, map_async, map_threads
+from .gate_ticket import tenant_key
+from .notes import Notes
 from .policy.flows import Lane
-from .settings import Duration, RequestClass, Settings, checked_name, count, optional_function, seconds
+from .settings import Changes, Duration, RequestClass, Settings, checked_name, count, optional_function, seconds
 from .shed_log import Shed
 from .slot import Slot
 from .snapshot import Estimate, Snapshot
+from .stores.choice import check_store
 
 
 class Gate:
@@ -42,7 +47,8 @@ class Gate:
         settings = Settings(
             concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce, min_concurrency
         )
-        self._engine = Engine(self.name, settings, store, optional_function("on_shed", on_shed))
+        self._engine = Engine(self.name, settings, check_store(store), optional_function("on_shed", on_shed))
+        self._notes = Notes(self._engine)
         watch(self)
 
     def slot(
@@ -85,6 +91,24 @@ class Gate:
         """`map` with threads. If one fails, the others' deadlines end, and it is raised once they have returned."""
         optional_function("fn", fn)
         return map_threads(self._engine, fn, items, *self._map_options(class_name, max_width))
+
+    def configure(self, **changes: Unpack[Changes]) -> None:
+        """Change limits live, in every worker that shares them. Runs and waiters stay. A bad value changes nothing."""
+        self._notes.configure(changes)
+
+    def drain(self) -> Draining:
+        """Refuse this worker's new work and its waiters, and let its runs finish."""
+        self._engine.drain()
+        return Draining(self._engine)
+
+    def drain_on_sigterm(self) -> None:
+        """Drain just before the server acts on SIGTERM. Call it in each worker, once the server has started it."""
+        drain_on_sigterm(self._engine)
+
+    @property
+    def draining(self) -> bool:
+        """For a readiness probe."""
+        return self._engine.draining
 
     def _map_options(self, class_name: str | None, max_width: int | None) -> tuple[Lane | None, int | None]:
         lane = None if class_name is None else self._engine.lane(class_name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
 from types import EllipsisType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 from .patterns import parse_pattern
 from .policy.rules import ClassRules, Rules
@@ -39,6 +39,18 @@ class RequestClass:
         object.__setattr__(self, "name", checked_name(self.name))
         object.__setattr__(self, "routes", as_tuple("routes", self.routes))
         _class_rules(self, Settings(concurrency=1))
+
+
+class Changes(TypedDict, total=False):
+    concurrency: int
+    max_wait: Duration
+    max_waiting: int
+    deadline: Duration | None
+    routes: Iterable[str] | None
+    classes: Iterable[RequestClass] | None
+    retries_last: bool
+    enforce: bool
+    min_concurrency: int | None
 
 
 @dataclass(frozen=True)
@@ -165,7 +177,7 @@ def _class_rules(given: RequestClass, gate: Settings) -> ClassRules:
             deadline=_optional_seconds("deadline", own_or_inherited("deadline")) or math.inf,
             reserved=count("reserved", given.reserved),
             cap=cap,
-            cancellable=_flag("cancellable", given.cancellable),
+            cancellable=_flag("cancellable", given.cancellable) and gate.enforce,
             service_time=_optional_seconds("service_time", given.service_time),
         )
     except (TypeError, ValueError) as error:

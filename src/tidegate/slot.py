@@ -4,8 +4,9 @@ from math import inf
 from types import TracebackType
 
 from . import native, waking
-from .engine import Engine, GateTicket
+from .engine import Engine
 from .errors import DeadlineExceeded
+from .gate_ticket import GateTicket
 from .policy.flows import ENDED, REFUSED, STARTED, Lane
 from .ticket import CURRENT, Ceiling, Ticket
 

@@ -57,6 +57,8 @@ class ClassSnapshot(Estimate):
 class Snapshot:
     name: str
     scope: str
+    enforce: bool
+    draining: bool
     store_up: bool
     concurrency: int
     running: int
@@ -95,7 +97,7 @@ def class_snapshot(
     recent_services = _histogram(recent, cells.SERVICES, cells.SERVICE_SECONDS)
     service = _mean(recent_services) or usual_service
     shed = {reason: recent[cells.SHED[reason]] + recent[cells.WOULD_SHED[reason]] for reason in Reason}
-    offered = recent_waits.counts[-1] + sum(shed.values())
+    offered = recent_waits.counts[-1] + sum(recent[cell] for cell in cells.SHED.values())
     unwanted = shed[Reason.EXPIRED] + shed[Reason.ABANDONED]
     waiting = int(total[cells.WAITING])
     return ClassSnapshot(

@@ -45,6 +45,7 @@ class Ticket:
 
     deadline: float
     _clock: Callable[[], float] = monotonic
+    _timeout: Callable[[float | None], AbstractAsyncContextManager[waking.Timer]] = staticmethod(waking.timeout)
     _cut = False  # the deadline cut the work short, so its length says little about the next run
     _entered: tuple["Ticket", ...] = ()
 
@@ -160,7 +161,7 @@ class Ceiling:
     async def __aenter__(self) -> None:
         left = self._time_left()
         if left is not None:
-            self._timeout = waking.timeout(left)
+            self._timeout = self._ticket._timeout(left)
             await self._timeout.__aenter__()
 
     async def __aexit__(

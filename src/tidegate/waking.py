@@ -3,9 +3,10 @@
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from math import inf
 from sys import modules as _modules
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from . import native
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from collections.abc import AsyncIterator
 
     import trio
+
+_T = TypeVar("_T")
 
 
 class Alarm(Protocol):
@@ -190,3 +193,22 @@ async def task_group() -> "AsyncIterator[Callable[[Callable[[], Coroutine[Any, A
     else:
         return
     raise first
+
+
+async def in_thread(work: Callable[[], _T]) -> _T:
+    """In a thread of its own, because the app may have used up every pool."""
+    from concurrent.futures import Future
+
+    outcome, alarm = Future[_T](), async_alarm()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        alarm.ring()
+
+    native.start_thread(partial(copy_context().run, run))
+    while not outcome.done():
+        await alarm.sleep(60)
+    return outcome.result()

@@ -50,8 +50,8 @@ def test_only_rows_of_this_format_are_read(row):
 def test_a_bad_row_is_ignored_and_logged(workers, damage, caplog):
     gate, other = workers.start(2, 1)
     if workers.store.startswith("host"):
-        board = other._engine._store._board
-        with other._engine._turn:
+        board = other._engine.store._board
+        with other._engine.turn:
             board.write_row(board.seat, b"\xff\x00" if damage == "garbage" else marshal.dumps((99, True, [])))
     else:
         with redis.Redis.from_url(workers.store) as client:

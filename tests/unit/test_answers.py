@@ -44,7 +44,7 @@ def test_a_refusal(protocol, options, status):
     assert int(response.headers["retry-after-ms"]) == round(body["retry_after"] * 1000)
     assert int(response.headers["Retry-After"]) == ceil(body["retry_after"])
     assert "Retry-After" in response.headers["Access-Control-Expose-Headers"]
-    assert "x-should-retry" not in response.headers
+    assert response.headers["x-should-retry"] == "true"
 
 
 @pytest.mark.parametrize(

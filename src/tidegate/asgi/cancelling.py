@@ -1,10 +1,7 @@
 """Runs the app for a `cancellable` class: until it has answered, its deadline has passed or its caller has left."""
 
-from math import inf
-
-from .. import waking
-from ..engine import GateTicket
 from ..errors import DeadlineExceeded
+from ..gate_ticket import GateTicket
 from .exchange import Exchange
 from .listener import Listener
 from .types import App, Message, Scope
@@ -27,7 +24,7 @@ async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: 
         await exchange.send(message)
 
     try:
-        async with waking.timeout(None if ticket.deadline == inf else ticket.remaining()) as timer:
+        async with ticket._timeout(ticket.remaining()) as timer:
             listener.on_hang_up = hang_up
             await app(scope, exchange.receive, send)
     except TimeoutError:

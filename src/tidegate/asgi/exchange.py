@@ -7,8 +7,8 @@ from time import monotonic
 from types import CoroutineType
 
 from .. import waking
-from ..engine import GateTicket
 from ..errors import DeadlineExceeded, Overloaded
+from ..gate_ticket import GateTicket
 from ..waking import running_loop
 from ..wire import answers
 from ..wire.answers import Answer

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from .. import native, waking
-from ..engine import Engine, GateTicket
+from ..engine import Engine
+from ..gate_ticket import GateTicket
 from ..policy.flows import STARTED
 from .types import Message, Receive
 

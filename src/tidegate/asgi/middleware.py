@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from math import inf
 from typing import Any, Unpack
 
-from ..engine import GateTicket
+from .. import waking
 from ..gate import Gate
+from ..gate_ticket import GateTicket
 from ..policy.flows import REFUSED, STARTED, Route
 from ..shed_log import logger
 from ..ticket import CURRENT
@@ -68,7 +70,8 @@ class GateMiddleware:
                         continue
                 headers.append(header)
         except BadHeader as error:
-            return await exchange.answer(answers.final(400, None, str(error), route.lane.name))
+            if door.enforce:
+                return await exchange.answer(answers.final(400, None, str(error), route.lane.name))
 
         listener = None
         engine.enter(ticket, now)
@@ -83,7 +86,8 @@ class GateMiddleware:
             if ticket.deadline != inf:
                 headers.append((_DEADLINE, b"%d" % ((ticket.deadline - ticket.started) * 1000 + 1e-3)))
             # In place, because outer middleware reads what the router adds to the scope.
-            scope["headers"] = headers
+            if door.enforce:
+                scope["headers"] = headers
             outer = CURRENT.set(ticket)
             try:
                 if route.lane.cancellable:
@@ -122,7 +126,12 @@ class GateMiddleware:
 
     async def _pass_by(self, page: Route | Page | None, scope: Scope, receive: Receive, send: Send) -> None:
         if isinstance(page, Page) and page is not Page.EXEMPT:
-            return await Exchange(self._door, scope, receive, send).answer(self._door.page(page))
+            query = scope.get("query_string", b"").decode("latin-1")
+            render = partial(self._door.page, page, query, dict(scope["headers"]).get(b"accept", b"").decode("latin-1"))
+            # Other collectors may wait for anything, and a question about one request for Redis.
+            may_block = page is Page.METRICS or ("id=" in query and self._engine.store.remote)
+            answer = await waking.in_thread(render) if may_block else render()
+            return await Exchange(self._door, scope, receive, send).answer(answer)
         if page is None:
             self._engine.count_unmatched()
         await self.app(scope, receive, send)

@@ -31,7 +31,8 @@ def review(scheduler: Scheduler, now: float) -> None:
     """Other workers' rows have changed: take what is ours, and give up what no longer fits."""
     scheduler.dispatch(now)
     pool, peers = scheduler.pool, scheduler.peers
-    if pool.waiting == peers.waiting:
+    pool.caps_lowered = pool.caps_lowered and pool.is_over_a_cap()
+    if pool.waiting == peers.waiting or pool.caps_lowered:
         return
     for lane in reversed(pool.lanes):
         while lane.waiting > lane.rules.max_waiting or (lane.waiting and pool.waiting > pool.rules.max_waiting):

@@ -71,6 +71,17 @@ class Forecast:
             return 0.0
         mean = mean or running_mean
 
+        starts, work = self.ahead(flow, place, now, mean)
+        wait = _drain_time(starts, work / starts, running_mean, lane.cap)
+        if reserved := pool.reserves.get(lane):
+            wait = min(wait, place * mean * (lane.backlogged + (not flow.waiting)) / reserved)
+        # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
+        return max(wait, (place - 1) * mean / self._share(flow, mean, now)) * self._slowness
+
+    def ahead(self, flow: Flow, place: int, now: float, mean: float | None = None) -> tuple[float, float]:
+        """The starts up to and including that of the waiter at `place` in `flow`, and the work in them."""
+        pool, lane = self._pool, flow.route.lane
+        mean = mean or self.curve(flow.route, now).mean or 1.0
         starts, work = float(place), place * mean
         rivals = lane.backlogged - bool(flow.waiting)
         if rivals:
@@ -82,17 +93,11 @@ class Forecast:
             ahead = min(queued, rivals * turns * (mean / rival_mean if rival_held >= 1 else 1))
             starts += ahead
             work += ahead * rival_mean
-        reserved = pool.reserves.get(lane, 0)
-        slots = lane.cap
         for higher in pool.lanes[: lane.rank]:
             if higher.waiting and higher.held < higher.cap:
                 starts += higher.waiting
                 work += self._queued_work(higher, now)
-        wait = _drain_time(starts, work / starts, running_mean, slots)
-        if reserved:
-            wait = min(wait, place * mean * (rivals + 1) / reserved)
-        # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
-        return max(wait, (place - 1) * mean / self._share(flow, mean, now)) * self._slowness
+        return starts, work
 
     def _queued_work(self, lane: Lane, now: float) -> float:
         work = 0.0

@@ -14,6 +14,7 @@ class Pool:
         self.holding: dict[Flow, None] = {}
         self.last_start = -inf
         self.changes = 0  # to this worker's own slots and waiters
+        self.caps_lowered = False  # below the number of waiters, who keep their places all the same
         self._bounds: dict[str, int] = {}
         self._flows = 0
         self.configure(rules)
@@ -49,6 +50,11 @@ class Pool:
             if other is not lane and other.held < reserved:
                 free -= reserved - other.held
         return min(free, lane.cap - lane.held)
+
+    def is_over_a_cap(self) -> bool:
+        return self.waiting > self.rules.max_waiting or any(
+            lane.waiting > lane.rules.max_waiting for lane in self.lanes
+        )
 
     def open_flow(self, route: Route, tenant: str | None) -> Flow:
         # Busy flows are bounded by the limits, and idle ones are kept only for their history.

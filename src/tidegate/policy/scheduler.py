@@ -60,6 +60,18 @@ class Scheduler:
         self.lessons: deque[tuple[Route, float, bool, bool]] | None = None
         self.adaptive = AdaptiveLimit(self.pool, rules.min_concurrency) if rules.min_concurrency else None
 
+    def configure(self, rules: Rules, now: float) -> None:
+        """Runs and waiters stay, even above the new limits, and waiters keep their start-by times."""
+        pool, limit = self.pool, self.pool.limit
+        shrunk = self.adaptive is not None and limit < pool.rules.concurrency
+        pool.bound("backend", None)
+        pool.configure(rules)
+        self.adaptive = AdaptiveLimit(pool, rules.min_concurrency) if rules.min_concurrency else None
+        if self.adaptive and shrunk:
+            self.adaptive.adopt(limit)
+        pool.caps_lowered = pool.is_over_a_cap()
+        self.dispatch(now)
+
     def arrive(self, request: Request, now: float) -> None:
         """Start, queue or refuse a new request."""
         pool = self.pool
@@ -71,8 +83,7 @@ class Scheduler:
         elif request.backlog > lane.max_wait:
             self.refuse(request, Reason.WAIT_TOO_LONG, now)
         elif request.parent is not None and _can_lend(request.parent, request):
-            request.lender, request.parent.borrower = request.parent, request
-            self._start(request, now)
+            self.let_in(request, now)
         elif (
             # Nobody in this worker who could use a free slot is waiting, because freed slots are handed on at once.
             (pool.held < pool.room_for_all or pool.room(lane) > 0)
@@ -86,6 +97,16 @@ class Scheduler:
                 self._claim(request)
         else:
             self._queue_or_refuse(request, now)
+
+    def let_in(self, request: Request, now: float) -> None:
+        """Start a request whatever the limits."""
+        route = request.route
+        request.flow = route.flows.get(request.tenant) or self.pool.open_flow(route, request.tenant)
+        if request.parent is not None and _can_lend(request.parent, request):
+            request.lender, request.parent.borrower = request.parent, request
+        else:
+            self.pool.hold(request, now)
+        self._start(request, now)
 
     def resume(self, request: Request, now: float) -> None:
         """The owner of a queued or offered request has woken, by itself or because it was in `outbox`."""

@@ -11,6 +11,7 @@ from ..policy import claims
 from ..policy.rows import FORMAT, IDLE_ROW, Entry, write_row
 from .board import QUEUED_AT, ROW_BYTES, SEATED, TAKEN, TRY_LOCK, WRITES, Board
 from .memory import Worker
+from .notices import HostNotices
 from .shared import TICK, SharedStore
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class HostStore(SharedStore):
         assert self._board is not None
         self.scope = scope
         self.turn = self
+        self.notices = HostNotices(lambda: self._board)
         self._lock = worker.lock
         self._pool = worker.scheduler.pool
         self._locked = False

@@ -16,6 +16,7 @@ from ..shed_log import logger
 if TYPE_CHECKING:
     from limits import RateLimitItem
 
+    from .notices import Notices
     from .quota import Quota
 
 
@@ -26,11 +27,14 @@ class Worker(NamedTuple):
     scheduler: Scheduler
     lock: LockType  # guards the scheduler
     wake: Callable[[], None]  # wakes the waiters in the scheduler's outbox; takes the lock
+    upkeep: Callable[[], None]  # for a keeper to call often, without the lock
 
 
 class MemoryStore:
     scope = "memory"
     up = True
+    remote = False
+    notices: "Notices | None" = None
 
     def __init__(self, worker: Worker, clock: Callable[[], float] = monotonic) -> None:
         self._worker = worker

@@ -17,6 +17,7 @@ from ..policy.rows import write_row
 from .files import digest
 from .memory import Worker
 from .redis_link import HEARTBEAT, Link, Stored, Unreachable, Write
+from .redis_notices import RedisNotices
 from .shared import TICK, SharedStore
 
 if TYPE_CHECKING:
@@ -34,12 +35,15 @@ _Charge = tuple[Request, "Sequence[RateLimitItem]", tuple[str, str]]
 class RedisStore(SharedStore):
     """All I/O is on the keeper and the listener. A request that needs a slot waits for the keeper's round trip."""
 
+    remote = True
+
     def __init__(self, worker: Worker, label: str | None, url: str, scope: str) -> None:
         super().__init__(worker, label)
         self.scope = scope
         self.turn = self
         self._link = Link(url, worker.name, os.urandom(8).hex())
         self._seen: dict[bytes, Stored] = {}
+        self.notices = RedisNotices(self._link, lambda: self.up, self._seen.__contains__)
         self._charges: list[_Charge] = []
         self._changes_written = -1
         self._watching = self._joined = self._rung = False

@@ -99,15 +99,15 @@ def connect(url: str) -> redis.Redis:
 
 class Link:
     def __init__(self, url: str, gate_name: str, worker: str) -> None:
-        self._url = url
+        self.url = url
         self.worker = worker.encode()
-        self._redis = connect(url)
+        self.redis = connect(url)
         # The braces keep all of a gate's keys in one hash slot.
-        self._prefix = f"tidegate:{{{gate_name.replace('}', '') or '-'}}}"
-        self._rows, self._lessons = f"{self._prefix}:rows", f"{self._prefix}:lessons"
+        self.prefix = f"tidegate:{{{gate_name.replace('}', '') or '-'}}}"
+        self._rows, self._lessons = f"{self.prefix}:rows", f"{self.prefix}:lessons"
         # Channels ignore the database's number.
-        self._channel = f"{self._prefix}:{self._redis.connection_pool.connection_kwargs.get('db', 0)}"
-        self._script = self._redis.register_script(_WRITE)
+        self._channel = f"{self.prefix}:{self.redis.connection_pool.connection_kwargs.get('db', 0)}"
+        self._script = self.redis.register_script(_WRITE)
         self._sequence = 0
         self._last_lesson = b"0-0"
 
@@ -117,18 +117,19 @@ class Link:
         text = f"{write.watching:d} {self._sequence} {_holdings(write.held)} {write.payload}"
         slack = "" if write.slack is None else write.slack
         arguments = [self.worker, text, slack, _holdings(write.others_held), int(write.has_row), int(LEASE * 1000)]
-        with self._reaching():
+        with self.reaching():
             granted, had_row, rows = self._script([self._rows], [*arguments, self._channel])
         return bool(granted), bool(had_row), rows.splitlines()
 
     def leave(self) -> None:
         self.write(Write(json.dumps([0.0, IDLE_ROW]), Counter(), False, Counter(), None, False))
-        with self._reaching():
-            self._redis.hdel(self._rows, self.worker.decode())
-            self._redis.close()
+        with self.reaching():
+            for key in (self._rows, f"{self.prefix}:queues"):
+                self.redis.hdel(key, self.worker.decode())
+            self.redis.close()
 
     def swap_lessons(self, ours: list[bytes]) -> list[bytes]:
-        with self._reaching(), self._redis.pipeline(transaction=False) as commands:
+        with self.reaching(), self.redis.pipeline(transaction=False) as commands:
             if ours:
                 commands.xadd(self._lessons, {self.worker: b"\n".join(ours)}, maxlen=_LESSON_BATCHES)
                 commands.expire(self._lessons, _KEEP_LESSONS)
@@ -141,15 +142,15 @@ class Link:
 
     def charge(self, rates: "Sequence[RateLimitItem]", key: tuple[str, str]) -> float:
         """Charge the rates, and give the seconds until they can be if they are used up."""
-        with self._reaching():
-            if self._quota.charge(rates, self._prefix, *key):
+        with self.reaching():
+            if self._quota.charge(rates, self.prefix, *key):
                 return 0.0
-            return self._quota.blocked_for(rates, self._prefix, *key) or 0.001
+            return self._quota.blocked_for(rates, self.prefix, *key) or 0.001
 
     def listen(self, closing: Callable[[], bool]) -> Iterator[bytes | None]:
         """The rows that workers write while any is watching, after a None for each new subscription."""
         # A client of its own, because gevent's locks and sockets belong to one thread.
-        with self._reaching(), connect(self._url) as client, client.pubsub() as channel:
+        with self.reaching(), connect(self.url) as client, client.pubsub() as channel:
             channel.subscribe(self._channel)
             heard_at = time.monotonic()
             while not closing():
@@ -170,14 +171,14 @@ class Link:
 
         from .quota import Quota
 
-        return Quota(RedisStorage("redis://", connection_pool=self._redis.connection_pool), time.time)
+        return Quota(RedisStorage("redis://", connection_pool=self.redis.connection_pool), time.time)
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def reaching(self) -> Iterator[None]:
         try:
             yield
         except (redis.RedisError, OSError) as error:
-            password = self._redis.connection_pool.connection_kwargs.get("password")
+            password = self.redis.connection_pool.connection_kwargs.get("password")
             text = f"{type(error).__name__}: {error}"
             raise Unreachable((text.replace(password, "***") if password else text)[:200]) from None
 

@@ -141,6 +141,8 @@ class SharedStore(MemoryStore, ABC):
                         upkeep_at = now + _UPKEEP_EVERY
                         self._keep_board(self._board)
                     sleep = self._step(now)
+                    self._worker.wake()
+                    self._worker.upkeep()
                 except Exception as error:
                     self._ignore_fault(error)
                 self._worker.wake()

@@ -6,8 +6,8 @@ from http import HTTPStatus
 from math import ceil
 from typing import NamedTuple
 
-from ..engine import GateTicket
 from ..errors import DeadlineExceeded, Overloaded, Reason
+from ..gate_ticket import GateTicket
 from ..policy.triage import LONGEST_RETRY_AFTER
 from ..ticket import CURRENT
 
@@ -49,7 +49,10 @@ def for_ticket(ticket: GateTicket, status: int) -> Answer:
         and ticket.deadline <= ticket.arrived + ticket.backlog
     ):
         return final(408, Reason.EXPIRED, "The request's deadline had passed on arrival.", ticket.route.lane.name)
-    return _refusal(status, ticket.reason, ticket.route.lane.name, ticket.retry_after, ticket.estimated_wait)
+    answer = _refusal(status, ticket.reason, ticket.route.lane.name, ticket.retry_after, ticket.estimated_wait)
+    # Unlike a handler's own refusal, this one is certain to have done no work.
+    answer.headers.append((b"x-should-retry", b"true"))
+    return answer
 
 
 def for_error(error: BaseException | None, status: int, class_name: str | None = None) -> Answer | None:

@@ -8,12 +8,12 @@ from itertools import product
 from typing import TypedDict
 
 from .. import metrics
-from ..engine import tenant_key
 from ..gate import Gate
+from ..gate_ticket import tenant_key
 from ..patterns import Pattern, parse_pattern
 from ..policy.flows import ANY_ROUTE, Route
 from ..settings import Duration, as_tuple, optional_function, seconds
-from . import answers
+from . import answers, status
 from .answers import Answer
 from .headers import DEADLINE_HEADERS, readers
 from .router import HEALTH_PATHS, Router
@@ -25,6 +25,7 @@ DRAIN_SECONDS = 1.0
 # The slowest upload and download, in bytes a second, that never use up `stall_timeout`.
 UPLOAD_RATE = 1000
 DOWNLOAD_RATE = 32_000
+_NO_LIMIT = 1e6
 
 
 class Page(Enum):
@@ -32,6 +33,7 @@ class Page(Enum):
 
     EXEMPT = "exempt"
     METRICS = "metrics"
+    STATUS = "status"
 
 
 class Options(TypedDict, total=False):
@@ -39,6 +41,7 @@ class Options(TypedDict, total=False):
     tenant: Callable[[RequestView], object] | None
     exempt: Iterable[str]
     metrics_path: str | None
+    status_path: str | None
     status_code: int
     deadline_headers: Iterable[str]
     stall_timeout: Duration
@@ -52,6 +55,7 @@ class Door:
     tenant: Callable[[RequestView], object] | None = None
     exempt: Iterable[str] = HEALTH_PATHS
     metrics_path: str | None = None
+    status_path: str | None = None
     status_code: int = 429
     deadline_headers: Iterable[str] = DEADLINE_HEADERS
     stall_timeout: Duration = 20
@@ -79,13 +83,21 @@ class Door:
         if not all(isinstance(name, str) and re.fullmatch(r"\s*[\w-]+\s*", name, re.ASCII) for name in names):
             raise ValueError(f'deadline_headers={names!r} must list header names, such as "X-Deadline-Ms"')
         self.readers = readers(names)
-        self.stall_seconds = seconds("stall_timeout", self.stall_timeout, zero=False)
+        if self.status_path is not None:
+            self.readers[status.WAIT_ID_HEADER] = status.read_wait_id
+            self.gate._notes.lists_requests = True
+        self._stall_seconds = seconds("stall_timeout", self.stall_timeout, zero=False)
         self.has_hooks = self.classify is not None or self.tenant is not None
         self.exempt = as_tuple("exempt", self.exempt)
         self._pages = [
             *_own_page("metrics_path", self.metrics_path, Page.METRICS),
+            *_own_page("status_path", self.status_path, Page.STATUS),
             *_patterns("exempt", self.exempt, Page.EXEMPT),
         ]
+        if len({pattern.segments for pattern, page in self._pages if page is not Page.EXEMPT}) < sum(
+            path is not None for path in (self.metrics_path, self.status_path)
+        ):
+            raise ValueError(f"status_path={self.status_path!r} is the metrics_path too: give each its own")
         self._check_routes_can_match()
         self.follow_settings()
 
@@ -96,6 +108,8 @@ class Door:
         lanes = engine.scheduler.pool.lanes
         routes = [(each, engine.route(lane, each.text)) for lane in lanes for each in lane.rules.patterns]
         self.match = Router[Route | Page](self._pages, routes).match
+        self.enforce = settings.enforce
+        self.stall_seconds = self._stall_seconds if settings.enforce else _NO_LIMIT
         self.settings = settings
 
     def ask_hooks(self, matched: Route | None, view: RequestView) -> tuple[Route | None, str | None]:
@@ -105,14 +119,16 @@ class Door:
             matched = self.engine.route(self.engine.lane(class_name), matched.name if matched else ANY_ROUTE)
         return matched, tenant_key(self.tenant(view)) if matched and self.tenant else None
 
-    def page(self, page: Page) -> Answer:
+    def page(self, page: Page, query: str, accept: str) -> Answer:
+        if page is Page.STATUS:
+            return status.respond(self.engine, query, accept)
         return answers.content(metrics.CONTENT_TYPE, metrics.scrape())
 
     def _check_routes_can_match(self) -> None:
         routes = [each for lane in self.engine.scheduler.pool.lanes for each in lane.rules.patterns]
         for (free, page), route in product(self._pages, routes):
             if _hides(free, route):
-                setting = "exempt" if page is Page.EXEMPT else "metrics_path"
+                setting = "exempt" if page is Page.EXEMPT else f"{page.value}_path"
                 raise ValueError(
                     f"routes: {route.text!r} would never be gated, as {setting} has {free.text!r}: "
                     f"drop the route or change {setting}="
@@ -128,7 +144,7 @@ def _hides(free: Pattern, route: Pattern) -> bool:
     return (free.segments, free.rest) == (route.segments, route.rest)
 
 
-def _own_page(setting: str, path: object, page: Page) -> list[tuple[Pattern, Route | Page]]:
+def _own_page(setting: str, path: object, page: Page) -> list[tuple[Pattern, Page]]:
     if path is None:
         return []
     if not isinstance(path, str) or not re.fullmatch(r"/[^\s*{<]*", path.strip()):
@@ -136,7 +152,7 @@ def _own_page(setting: str, path: object, page: Page) -> list[tuple[Pattern, Rou
     return _patterns(setting, path, page)
 
 
-def _patterns(setting: str, paths: Iterable[str] | None, page: Page) -> list[tuple[Pattern, Route | Page]]:
+def _patterns(setting: str, paths: Iterable[str] | None, page: Page) -> list[tuple[Pattern, Page]]:
     try:
         return [(parse_pattern(path), page) for path in as_tuple(setting, paths)]
     except ValueError as error:

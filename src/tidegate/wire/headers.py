@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from ..engine import GateTicket
+from ..gate_ticket import GateTicket
 from ..ticket import DEADLINE_HEADER, parse_milliseconds
 
 DEADLINE_HEADERS = (DEADLINE_HEADER, "grpc-timeout", "x-envoy-expected-rq-timeout-ms")

@@ -6,9 +6,9 @@ from math import inf
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..engine import GateTicket
 from ..errors import Reason
 from ..gate import Gate
+from ..gate_ticket import GateTicket
 from ..policy.flows import REFUSED, STARTED, Route
 from ..settings import count
 from ..shed_log import logger
@@ -71,7 +71,9 @@ class GateMiddleware:
         if type(route) is not Route:
             if route is None:
                 engine.count_unmatched()
-            return door.page(route) if isinstance(route, Page) and route is not Page.EXEMPT else None
+            elif isinstance(route, Page) and route is not Page.EXEMPT:
+                return door.page(route, environ.get("QUERY_STRING", ""), environ.get("HTTP_ACCEPT", ""))
+            return None
 
         socket = run.socket = connection.find_socket(environ)
         measured = None if socket is None else connection.backlog_age(socket)
@@ -85,9 +87,15 @@ class GateMiddleware:
                 if key in environ:
                     read(ticket, environ[key])
         except BadHeader as error:
-            return answers.final(400, None, str(error), route.lane.name)
+            if door.enforce:
+                return answers.final(400, None, str(error), route.lane.name)
 
-        if socket is not None and (measured is None or measured > _TICK) and connection.caller_left(socket):
+        if (
+            (measured is None or measured > _TICK)
+            and socket is not None
+            and door.enforce
+            and connection.caller_left(socket)
+        ):
             engine.turn_away(ticket, Reason.ABANDONED)
         else:
             self._enter(run, ticket, environ, now)
@@ -98,7 +106,7 @@ class GateMiddleware:
 
         if ticket.deadline != inf:
             environ["HTTP_X_DEADLINE_MS"] = f"{int((ticket.deadline - ticket.started) * 1000 + 1e-3)}"
-        else:
+        elif door.enforce:
             environ.pop("HTTP_X_DEADLINE_MS", None)
         if socket is not None:
             if has_body(environ):

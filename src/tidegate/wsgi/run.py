@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..engine import GateTicket
+from ..gate_ticket import GateTicket
 from ..shed_log import logger
 from ..wire import answers
 from ..wire.answers import Answer

@@ -18,7 +18,7 @@ from time import perf_counter
 
 from tidegate import Gate, RequestClass, asgi, metrics, protect, wsgi
 
-from . import in_the_run, peers, stores
+from . import clients, in_the_run, jobs, peers, runners, stores
 from .queueing import Crowd, bytes_per_waiter
 from .requests import HEADERS, ROUTE, asgi_app, time_asgi, time_wsgi, wsgi_app
 
@@ -172,7 +172,7 @@ async def measure(rounds=40):
     semaphore, slowapi = added("semaphore", "wsgi"), added("slowapi", "starlette")
     flask_limiter = added("flask-limiter", "flask")
     scraped = gate()
-    shared = await stores.measure()
+    others = [*await stores.measure(), *await clients.measure(), *await runners.measure(), *jobs.measure()]
     return [
         row("bulklink `slot()`", bulklink),
         row("semaphore with five meters", semaphore),
@@ -203,7 +203,7 @@ async def measure(rounds=40):
         row("`gate.snapshot()`", time_calls(scraped.snapshot)),
         row("collecting one gate's metrics", time_calls(lambda: list(metrics.GateCollector(scraped).collect()))),
         row("`import tidegate`", time_import("tidegate"), "bulklink", time_import("bulklink")),
-        *shared,
+        *others,
     ]
 
 

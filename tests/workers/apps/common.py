@@ -100,7 +100,7 @@ def _block():
 
 
 def _stop_with_the_lock():
-    store = gate._engine._store
+    store = gate._engine.store
     while True:
         with store.turn:
             if store._locked:

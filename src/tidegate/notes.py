@@ -1,0 +1,89 @@
+"""What workers tell each other besides their rows: changed settings, and the requests that callers may ask about."""
+
+import json
+from dataclasses import fields, replace
+from datetime import timedelta
+from math import inf
+from time import monotonic
+from typing import Any
+from weakref import proxy
+
+from . import native, positions
+from .engine import Engine
+from .gate_ticket import digest
+from .settings import Changes, RequestClass, Settings
+from .stores.notices import Notices
+
+_LIST_EVERY = 0.1
+_SHARE_EVERY = 0.5
+
+
+class Notes:
+    lists_requests = False
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine = proxy(engine)
+        self._lock = native.new_lock()
+        self._known = _to_text(engine.settings)
+        # Workers that started with other settings are another release, which a live change must not override.
+        self._original = self._known
+        self._changed = self._unposted = False
+        self._share_at = -inf
+        self._listed, self._list_at = -1, -inf
+        engine.upkeep = self._upkeep
+
+    def configure(self, changes: Changes) -> None:
+        if unknown := sorted(changes.keys() - Changes.__optional_keys__):
+            known = ", ".join(sorted(Changes.__optional_keys__))
+            raise TypeError(f"configure() cannot change {unknown[0]}=: it takes {known}")
+        engine = self._engine
+        # Either way of giving the classes replaces the other.
+        others: dict[str, Any] = {"routes": None, "classes": None} if changes.keys() & {"routes", "classes"} else {}
+        with self._lock:
+            engine.configure(replace(engine.settings, **{**others, **changes}))
+            self._known = _to_text(engine.settings)
+            self._changed = self._unposted = True
+
+    def _upkeep(self) -> None:
+        now, notices = monotonic(), self._engine.store.notices
+        if notices and self.lists_requests and now >= self._list_at:
+            self._post_listing(notices, now)
+        if notices and (self._unposted or now >= self._share_at):
+            self._share_settings(notices, now)
+
+    def _post_listing(self, notices: Notices, now: float) -> None:
+        pool = self._engine.scheduler.pool
+        if pool.changes != self._listed:
+            with self._engine.lock:
+                changes, listing = pool.changes, positions.list_requests(pool, now)
+            self._list_at = now + _LIST_EVERY
+            if notices.post_queue(listing, now):
+                self._listed = changes
+
+    def _share_settings(self, notices: Notices, now: float) -> None:
+        self._share_at = now + _SHARE_EVERY
+        known, overwrite = self._known, self._unposted
+        posted = notices.share_settings(digest(self._original), known if self._changed else None, overwrite)
+        with self._lock:
+            if posted is None or known is not self._known:
+                return
+            self._changed, self._unposted = True, False
+            if posted != known:
+                self._known = posted
+                self._engine.configure(_from_text(posted))
+
+
+def _to_text(settings: Settings) -> str:
+    def plain(value: object) -> object:
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        assert isinstance(value, Settings | RequestClass)
+        given = ((field.name, getattr(value, field.name)) for field in fields(value) if field.compare)
+        return {name: each for name, each in given if each is not ...}
+
+    return json.dumps(settings, default=plain)
+
+
+def _from_text(text: str) -> Settings:
+    given = json.loads(text)
+    return Settings(**{**given, "classes": given["classes"] and [RequestClass(**each) for each in given["classes"]]})

@@ -1,0 +1,154 @@
+"""For tests of your own code: a full gate, a degraded ticket, a short deadline, and a clock that you turn.
+
+Given a gate, each helper applies to every request and slot that enters it inside the `with` block. Without one,
+`degraded` and `deadline` set `current_ticket()` for code that you call directly.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from time import monotonic
+from typing import Self
+
+from . import waking
+from .errors import Overloaded, Reason
+from .gate import Gate
+from .gate_ticket import GateTicket
+from .policy.flows import REFUSED
+from .settings import Duration
+from .settings import seconds as checked_seconds
+from .ticket import Ticket, current_ticket
+
+__all__ = ["ManualClock", "deadline", "degraded", "full"]
+
+
+@contextmanager
+def full(gate: Gate, *, reason: str = Reason.QUEUE_FULL, retry_after: Duration = 1) -> Iterator[None]:
+    """The gate refuses everything."""
+    refusal = Overloaded(reason, retry_after)
+
+    def refuse(ticket: GateTicket) -> None:
+        if ticket.state != REFUSED:
+            gate._engine.scheduler.refuse(ticket, refusal.reason, ticket.arrived, refusal.retry_after)
+
+    engine, was_closed = gate._engine, gate._engine.closed
+    engine.closed = True
+    try:
+        with _at_the_door(gate, refuse):
+            yield
+    finally:
+        engine.closed = was_closed
+
+
+@contextmanager
+def degraded(gate: Gate | None = None) -> Iterator[None]:
+    """`ticket.degraded` is true."""
+    degrade = _at_the_door(gate, lambda ticket: setattr(ticket, "_degraded", True)) if gate else None
+    with degrade or _like_current(_DegradedTicket(current_ticket().remaining())):
+        yield
+
+
+@contextmanager
+def deadline(seconds: Duration, gate: Gate | None = None) -> Iterator[None]:
+    """Work has at most this long."""
+    left = checked_seconds("seconds", seconds)
+
+    def shorten(ticket: GateTicket) -> None:
+        if ticket.arrived + left < ticket.deadline:
+            ticket.deadline, ticket.deadline_source = ticket.arrived + left, "test"
+
+    kind = _DegradedTicket if isinstance(current_ticket(), _DegradedTicket) else Ticket
+    with _at_the_door(gate, shorten) if gate else _like_current(kind(left)):
+        yield
+
+
+class ManualClock:
+    """Inside `with ManualClock(gate) as clock:`, the gate's time moves only with `clock.advance(seconds)`.
+
+    Waits, deadlines, ceilings and run times all follow it. The gate must be alone on its store.
+    """
+
+    def __init__(self, gate: Gate | None = None) -> None:
+        self._gate = gate
+        self._now = monotonic()
+        self._timers: list[waking.Alarm] = []
+
+    def __call__(self) -> float:
+        return self._now
+
+    def __enter__(self) -> Self:
+        if self._gate:
+            engine = self._gate._engine
+            engine.open()
+            if engine.store.scope != "memory":
+                raise ValueError('a ManualClock cannot be shared: give the gate store="memory://" in tests')
+            self._door = _at_the_door(self._gate, self._adopt)
+            self._door.__enter__()
+            engine.clock = self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._gate:
+            self._gate._engine.clock = monotonic
+            self._door.__exit__(None, None, None)
+
+    def ticket(self, seconds_left: Duration) -> Ticket:
+        """A ticket on this clock, for `with`."""
+        ticket = Ticket()
+        ticket.deadline = self._now + checked_seconds("seconds_left", seconds_left)
+        self._adopt(ticket)
+        return ticket
+
+    def advance(self, seconds: Duration) -> None:
+        """Waiters and ceilings that are due end as soon as their threads or tasks next run."""
+        self._now += checked_seconds("seconds", seconds)
+        if self._gate:
+            engine = self._gate._engine
+            with engine.lock:
+                engine.scheduler.outbox += [each for lane in engine.scheduler.pool.lanes for each in lane.waiters]
+            engine.wake()
+        for alarm in list(self._timers):
+            alarm.ring()
+
+    def _adopt(self, ticket: Ticket) -> None:
+        ticket._clock, ticket._timeout = self, self._timeout
+
+    @asynccontextmanager
+    async def _timeout(self, seconds: float | None) -> AsyncIterator[waking.Timer]:
+        began, alarm = self._now, waking.async_alarm()
+
+        async def expire() -> None:
+            while seconds is None or self._now < began + seconds:
+                await alarm.sleep(3600)
+            timer.reschedule(0)
+
+        async with waking.timeout(None) as timer:
+            self._timers.append(alarm)
+            cancel = waking.spawn(expire)
+            try:
+                yield timer
+            finally:
+                cancel()
+                self._timers.remove(alarm)
+
+
+class _DegradedTicket(Ticket):
+    @property
+    def degraded(self) -> bool:
+        return True
+
+
+def _like_current(ticket: Ticket) -> Ticket:
+    current = current_ticket()
+    ticket.deadline += current._clock() - monotonic()
+    ticket._clock, ticket._timeout = current._clock, current._timeout
+    return ticket
+
+
+@contextmanager
+def _at_the_door(gate: Gate, change: Callable[[GateTicket], None]) -> Iterator[None]:
+    engine = gate._engine
+    engine.set_hooks((*engine.hooks, change))
+    try:
+        yield
+    finally:
+        engine.set_hooks(tuple(hook for hook in engine.hooks if hook is not change))
