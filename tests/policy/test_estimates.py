@@ -79,6 +79,29 @@ def test_a_standing_overload_shortens_the_queue_until_it_has_passed():
     assert overload(rig, 1) == 30
 
 
+@pytest.mark.parametrize(
+    ("odd_caller", "every"),
+    [({"deadline": 0.05}, 1), ({"patience": 0}, 1), ({"deadline": 3}, 10)],
+    ids=["tiny deadlines", "no patience", "a few tight deadlines"],
+)
+def test_callers_who_ask_too_much_do_not_get_others_refused(odd_caller, every):
+    rig = learned(1, seconds=1, max_wait=30)
+    patient = rig.burst(25)
+    for turn in range(300):
+        if turn % every == 0:
+            assert rig.arrive(**odd_caller).state == REFUSED
+        rig.advance(1)
+        rig.finish(rig.having(STARTED)[0])
+        patient.append(rig.arrive())
+    assert reasons(patient) == []
+
+
+def test_strain_never_refuses_a_wait_that_is_nothing_to_the_caller():
+    rig = learned(1, seconds=0.003, max_wait=600)
+    rig.arrive().flow.strain = 1
+    assert queued(rig.burst(100)) == 100
+
+
 def test_a_strained_flow_keeps_more_of_its_deadline():
     def slack(strain):
         rig, random = Rig(1, max_wait=1000), Random(1)

@@ -11,6 +11,8 @@ KEEP_CALM = 0.8
 KEEP_STRAINED = 0.97
 # Under full strain, a request waits for as long as the pool takes to free this many slots.
 STANDING_QUEUE = 10
+# No strain refuses a wait that is below this share of the request's patience.
+STANDING_PATIENCE = 0.05
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
 CAUTION = 1.0
 _ENOUGH_CHEAP_RUNS = 4
@@ -50,7 +52,17 @@ class Forecast:
             return False
         # Under strain a longer queue gets no more work done, and a retry would be overtaken until it gave up.
         strain = request.flow.total_strain()
-        return wait * strain <= STANDING_QUEUE * gap * (1 - strain if request.is_retry else 1)
+        enough = STANDING_QUEUE * gap * (1 - strain if request.is_retry else 1)
+        return wait * strain <= enough or wait <= STANDING_PATIENCE * patience
+
+    def blames_the_queue(self, request: Request, now: float) -> bool:
+        """Whether losing this request says that the flow is overloaded, and not that its caller asked too much."""
+        if request.patience < request.route.lane.max_wait / 2:
+            return False
+        curve = self.curve(request.route, now)
+        return request.deadline > request.arrived and (
+            not curve.times or curve.chance(request.deadline - request.arrived) >= curve.finished[-1] / 2
+        )
 
     def last_useful_start(self, request: Request, now: float) -> float:
         """The deadline, less the time that the request's route needs."""

@@ -144,7 +144,7 @@ class Scheduler:
         if now >= request.deadline:
             tally[LATE] += 1.0
             tally[LATE_SECONDS] += seconds
-            if request.started > request.arrived:
+            if request.started > request.arrived and self.triage.forecast.blames_the_queue(request, now):
                 request.flow.note_loss()
         route.learn(seconds, complete, request.cheap)
         if self.lessons is not None:
@@ -201,7 +201,7 @@ class Scheduler:
         if retry_after is not None:
             request.retry_after = request.estimated_wait = retry_after
         elif reason is not Reason.ABANDONED:
-            if request.deadline > request.arrived:
+            if self.triage.forecast.blames_the_queue(request, now):
                 request.flow.note_loss()
             self.triage.tell_when_to_return(request, now)
 

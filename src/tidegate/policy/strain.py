@@ -1,14 +1,16 @@
 """Tells a standing overload from a burst, by counting starts rather than seconds."""
 
-_RISE = 0.03
+_RISE = 0.035
+# So strain builds only while more than one start in six has a loss before it.
+_EASE = _RISE / 5
 _FALL = 0.95
 
 
 class Strained:
     """Something whose requests may be turned away.
 
-    `strain` rises towards 1 while one start after another has a loss before it, and falls when a start leaves
-    nobody waiting. A burst, however large, is a single loss.
+    `strain` rises towards 1 while one start after another has a loss before it. It falls with each
+    start that has none, and faster if that leaves nobody waiting. A burst, however large, is a single loss.
     """
 
     def __init__(self) -> None:
@@ -21,8 +23,8 @@ class Strained:
         if self.lost:
             self.lost = False
             self.strain = min(1.0, self.strain + _RISE)
-        elif not self.waiting:
-            self.strain *= _FALL
+        else:
+            self.strain = max(0.0, self.strain - _EASE if self.waiting else self.strain * _FALL - _EASE)
 
     def note_idle(self) -> None:
         self.strain, self.lost = 0.0, False
