@@ -26,6 +26,7 @@ WSGI = ("gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "waitress", "uws
 PATIENCE = float(os.environ.get("TIDEGATE_TEST_PATIENCE", 30))
 
 _HOW_TO_GET = {
+    "chromium": "apt-get install chromium",
     "curl": "apt-get install curl",
     "haproxy": "apt-get install haproxy",
     "nginx": "apt-get install nginx-light",
