@@ -21,6 +21,7 @@ try:
     run("cost", save_as="cost.md")
     run("simulated", "16", save_as="simulated.md")
     run("provider", save_as="adaptive.md")
+    run("plan", save_as="plan.md")
     run("overload", *sys.argv[1:])
     run("overload", *sys.argv[1:], "--contenders", "tidegate", "host", "redis", "--out", OUT / "workers")
     cheap = ["--workloads", "sustained", "calm", "--contenders", "haproxy-patient", "haproxy-short", "cheap-mode"]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import demo
+from . import demo, plan
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"tidegate {version('tidegate')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     demo.add_command(commands)
+    plan.add_command(commands)
     options = parser.parse_args(arguments)
     if "run" not in options:
         parser.print_help()

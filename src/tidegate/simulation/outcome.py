@@ -17,7 +17,7 @@ class Attempt:
     on_time: bool = False
     started: float | None = None
     busy: float = 0.0  # seconds for which it held a worker
-    cut: bool = False  # the deadline stopped its run
+    cut: bool = False  # its run reached the deadline
     degraded: bool = False
     reason: str | None = None
     predicted_wait: float | None = None  # only if it queued

@@ -1,7 +1,7 @@
 """Callers and a service in virtual time, with a queue between them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -16,10 +16,11 @@ from .traffic import Task
 
 
 class Simulation(ABC):
-    """The service stops a run at its caller's deadline. A subclass decides which attempts run, and when."""
+    """A subclass decides which attempts run, and when."""
 
     def __init__(self, stall: tuple[float, float] = (0.0, 0.0)) -> None:
         self.now = 0.0
+        self.lost: list[Attempt] = []  # the last attempt of each task that has failed for good
         self._stall = stall  # runs make no progress between these instants
         self._attempts: list[Attempt] = []
         self._events: list[tuple[float, int, Callable[[], object]]] = []
@@ -29,7 +30,7 @@ class Simulation(ABC):
     def arrive(self, attempt: Attempt) -> None:
         """See to it that `run` or `fail` is called for the attempt, now or later."""
 
-    def play(self, tasks: Sequence[Task]) -> list[Attempt]:
+    def play(self, tasks: Iterable[Task]) -> list[Attempt]:
         for task in tasks:
             self._advance(task.at)
             self.now = task.at
@@ -40,20 +41,28 @@ class Simulation(ABC):
     def at(self, instant: float, action: Callable[[], object]) -> None:
         heappush(self._events, (instant, next(self._order), action))
 
-    def run(self, attempt: Attempt, work: float, ended: Callable[[], object]) -> None:
+    def run(
+        self, attempt: Attempt, work: float, ended: Callable[[], object], ceiling: float = inf, stops: bool = True
+    ) -> None:
+        """A run fails at its caller's deadline or at `ceiling`. Unless it `stops` there, it keeps its worker."""
         stall_from, stall_until = self._stall
         end = self.now + work
         if end > stall_from and self.now < stall_until:
             end += stall_until - max(self.now, stall_from)
-        deadline = attempt.task.deadline_at(attempt.sent)
+        deadline = min(attempt.task.deadline_at(attempt.sent), ceiling)
         attempt.started, attempt.cut = self.now, end > deadline
-        attempt.busy = min(end, deadline) - self.now
-        self.at(min(end, deadline), partial(self._end_run, attempt, ended))
+        if attempt.cut:
+            self.at(deadline, partial(self._miss_deadline, attempt))
+            end = deadline if stops else end
+        attempt.busy = end - self.now
+        self.at(end, partial(self._end_run, attempt, ended))
 
     def fail(self, attempt: Attempt, reason: str, retry_after: float | None = None) -> None:
         attempt.ended, attempt.reason = self.now, reason
         again = attempt.task.next_try(attempt.number, self.now, retry_after)
-        if again is not None:
+        if again is None:
+            self.lost.append(attempt)
+        else:
             self.at(again, partial(self._send, attempt.task, attempt.number + 1))
 
     def _advance(self, until: float) -> None:
@@ -66,20 +75,37 @@ class Simulation(ABC):
         self._attempts.append(attempt)
         self.arrive(attempt)
 
-    def _end_run(self, attempt: Attempt, ended: Callable[[], object]) -> None:
-        if attempt.cut:
-            self.fail(attempt, "cut")
+    def _miss_deadline(self, attempt: Attempt) -> None:
+        # The answer at a class's own ceiling tells the caller not to try again.
+        at_ceiling = self.now < attempt.task.deadline_at(attempt.sent)
+        if at_ceiling:
+            attempt.ended, attempt.reason = self.now, "cut"
+            self.lost.append(attempt)
         else:
+            self.fail(attempt, "cut")
+
+    def _end_run(self, attempt: Attempt, ended: Callable[[], object]) -> None:
+        if not attempt.cut:
             attempt.ended, attempt.on_time = self.now, True
         ended()
 
 
 class GateSimulation(Simulation):
     def __init__(
-        self, rules: Rules, *, seed: int = 0, stall: tuple[float, float] = (0.0, 0.0), cheap_work: float | None = None
+        self,
+        rules: Rules,
+        *,
+        seed: int = 0,
+        stall: tuple[float, float] = (0.0, 0.0),
+        cheap_work: float | None = None,
+        stops: bool = True,
     ) -> None:
-        """`cheap_work` is the share of its work that a degraded run does, if the handler has a cheap mode."""
+        """`cheap_work` is the share of its work that a degraded run does, if the handler has a cheap mode.
+
+        Unless the handler `stops` at the deadline, only runs of a cancellable class do.
+        """
         super().__init__(stall)
+        self._stops = stops
         self._cheap_work = cheap_work
         self.scheduler = Scheduler(rules, Random(seed).random)
         self._lanes = {lane.name: lane for lane in self.scheduler.pool.lanes}
@@ -117,8 +143,9 @@ class GateSimulation(Simulation):
         work = attempt.task.work
         if self._cheap_work is not None and self.scheduler.degrade(request, self.now):
             attempt.degraded, work = True, work * self._cheap_work
-        self.run(attempt, work, partial(self._finish, request, attempt))
+        stops = self._stops or request.route.lane.cancellable
+        self.run(attempt, work, partial(self._finish, request, attempt, stops), request.deadline, stops)
 
-    def _finish(self, request: Request, attempt: Attempt) -> None:
-        self.scheduler.finish(request, not attempt.cut, self.now)
+    def _finish(self, request: Request, attempt: Attempt, stops: bool) -> None:
+        self.scheduler.finish(request, not (attempt.cut and stops), self.now)
         self._follow_decisions()
