@@ -200,6 +200,12 @@ class Engine:
             )
             log.write(shed, line=line)
 
+    def keep_history(self) -> None:
+        """A worker that gets no requests must still be able to tell the server's last minute."""
+        if (now := self.clock()) >= self._checkpoint_at:
+            with self.lock:
+                self._checkpoint(now)
+
     def count_unmatched(self) -> None:
         self.open()
         with self.lock:
@@ -356,6 +362,7 @@ def _close(store: MemoryStore, pid: int) -> None:
 
 def _upkeep(engine: "ref[Engine]") -> None:
     if alive := engine():
+        alive.keep_history()
         alive.upkeep()
 
 

@@ -84,3 +84,12 @@ def test_lowering_max_waiting_displaces_nobody(workers):
         visit.leave_when_served()
     for visit in waiters:
         visit.runs()
+
+
+@pytest.mark.parametrize("workers", ["host"], indirect=True)
+def test_a_worker_without_requests_reports_the_servers_last_minute(workers):
+    busy, idle = workers.start(2, 1)
+    until(lambda: idle._engine._checkpoint_at > 0)
+    workers.visit(busy).runs()
+    workers.visit(busy, wait=False).refused()
+    assert (idle.estimate().running, idle.estimate().rejection_rate) == (1, 0.5)
