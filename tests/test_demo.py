@@ -3,22 +3,24 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.metadata import version
 
+import httpx
 import pytest
 
-from tests.support.servers import PATIENCE, free_port, require
+from tests.support.servers import PATIENCE, free_port, require, until
 from tidegate.cli import main
-from tidegate.cli.demo import report, traffic
+from tidegate.cli.demo import report, tides, traffic
 
 
 @contextmanager
-def demo(env=None):
+def demo(*arguments, env=None):
     with subprocess.Popen(
-        [require("tidegate"), "demo"],
+        [require("tidegate"), "demo", *arguments],
         env={**os.environ, **(env or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -41,7 +43,7 @@ def row(output, name):
 def test_the_demo_shows_the_difference_and_stops():
     dead_proxy = f"http://127.0.0.1:{free_port()}"
     proxies = dict.fromkeys(["http_proxy", "HTTP_PROXY", "all_proxy"], dead_proxy) | {"no_proxy": "", "NO_PROXY": ""}
-    with demo(proxies) as process:
+    with demo(env=proxies) as process:
         output, errors = process.communicate(timeout=3 * PATIENCE)
     assert (process.returncode, errors) == (0, "")
     callers, answered, refused, timed_out, wasted = (
@@ -69,6 +71,64 @@ def test_a_closed_pipe_ends_it_quietly():
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait(PATIENCE)) == ("", 141)
+
+
+def test_serve_shows_a_page_under_load_until_ctrl_c():
+    with demo("--serve") as process, httpx.Client(trust_env=False, timeout=PATIENCE, follow_redirects=True) as client:
+        url = process.stdout.readline().split()[-1]
+        assert re.fullmatch(r"http://127\.0\.0\.1:\d+/status", url)
+        assert "<svg" in client.get(url.removesuffix("status"), headers={"Accept": "text/html"}).text
+        until(lambda: client.get(url).json()["running"])
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, errors.strip()) == (130, "Stopped.")
+
+
+def test_serve_stops_by_itself():
+    with demo("--serve", "--seconds", "0.5") as process:
+        output, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, errors) == (0, "")
+    assert "Stopped after 0.5 s" in output
+
+
+def test_serve_names_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with demo("--serve", "--port", str(port)) as process:
+            _, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 1
+    assert re.fullmatch(rf".* port {port}: .*in use.*--port.\n", errors)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--serve --port 70000", "'70000' is no port"),
+        ("--serve --port http", "'http' is no port"),
+        ("--serve --seconds 0", "above 0"),
+        ("--serve --seconds nan", "above 0"),
+        ("--serve --seconds inf", "up to 86400"),
+        ("--port 0", "need --serve"),
+    ],
+)
+def test_bad_serve_arguments_are_named(capsys, arguments, message):
+    with pytest.raises(SystemExit) as stopped:
+        main(["demo", *arguments.split()])
+    assert message in f"{stopped.value} {capsys.readouterr().err}"
+
+
+def test_the_served_load_passes_through_calm_overload_and_a_retry_storm_and_repeats():
+    seconds = 2 * sum(phase.seconds for phase in tides.PHASES)
+    callers = list(tides.callers(1, seconds))
+    assert [each.at for each in callers] == sorted(each.at for each in callers if each.at < seconds)
+
+    def load(phase, attempt):
+        work = sum(each.work for each in callers if each.phase is phase and each.attempt == attempt)
+        return work / (2 * phase.seconds * tides.SLOTS)
+
+    calm, overload, storm, recovery = tides.PHASES
+    assert max(load(calm, 0), load(storm, 0), load(recovery, 0)) < 0.8
+    assert min(load(overload, 0), load(storm, 1)) > 1.5
 
 
 def test_a_missing_uvicorn_gives_the_install_command(monkeypatch):

@@ -1,24 +1,34 @@
-"""`tidegate demo`: the same overload, without and then with the gate."""
+"""`tidegate demo`: the same overload, without and then with the gate, or a live page to watch."""
 
 import argparse
 import asyncio
 import logging
 import shlex
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 
 from ...gate import Gate
 from . import report, traffic
+
+_SERVE_SECONDS = 600
+_LONGEST_SERVE = 86_400
 
 
 def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "overload a pretend agent on loopback, without and then with the gate (about 15 s)"
     parser = commands.add_parser("demo", help=summary, description=summary)
     parser.add_argument("--seed", type=int, default=1, help="picks the traffic (default: %(default)s)")
+    live = parser.add_argument_group("the live page")
+    live.add_argument("--serve", action="store_true", help="stay up under a changing load, and print the page's URL")
+    live.add_argument("--port", type=_port, help="the port on 127.0.0.1 (default: any free one)")
+    live.add_argument("--seconds", type=_seconds, help=f"how long to stay up (default: {_SERVE_SECONDS})")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
+    if not options.serve and (options.port, options.seconds) != (None, None):
+        raise SystemExit("tidegate demo: --port and --seconds need --serve")
     if find_spec("uvicorn") is None:
         raise SystemExit(
             "tidegate demo needs uvicorn. Install it with:\n\n"
@@ -27,12 +37,29 @@ def run(options: argparse.Namespace) -> None:
         )
     # The gate logs its refusals, which would bury the progress lines.
     logging.getLogger("tidegate").setLevel(logging.ERROR)
+    if options.serve:
+        from .live import serve
+
+        return serve(options.port or 0, options.seconds or _SERVE_SECONDS, options.seed)
     calls = traffic.plan(options.seed)
     print(report.introduction(calls))
     without = _overload("Without the gate", calls, None)
     gate = Gate(concurrency=traffic.SLOTS, routes=["POST /agent"])
     gated = _overload(f'With protect(app, Gate(concurrency={traffic.SLOTS}, routes=["POST /agent"]))', calls, gate)
     print(report.comparison(without, gated))
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is no port: give a whole number up to 65535")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_SERVE:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} must be a number above 0 and up to {_LONGEST_SERVE}")
 
 
 def _overload(title: str, calls: list[traffic.Call], gate: Gate | None) -> report.Outcome:

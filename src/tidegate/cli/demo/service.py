@@ -38,20 +38,28 @@ class Agent:
 
 @contextmanager
 def serving(agent: Agent, gate: Gate | None) -> Iterator[tuple[str, int]]:
-    """The address of a uvicorn server. It runs on a thread, so it cannot outlive the demo however that ends."""
     app = Starlette(routes=[Route("/agent", agent.run, methods=["POST"])])
     if gate is not None:
         protect(app, gate)
+    with socket.create_server(("127.0.0.1", 0)) as listener, running(app, listener) as address:
+        try:
+            yield address
+        finally:
+            agent.stopping = True
+
+
+@contextmanager
+def running(app: Starlette, listener: socket.socket) -> Iterator[tuple[str, int]]:
+    """The address of a uvicorn server. It runs on a thread, so it cannot outlive the demo however that ends."""
     config = uvicorn.Config(app, loop="asyncio", ws="none", lifespan="off", log_config=None, log_level="error")
     config.load()  # its imports would otherwise delay the first callers of the first round
     server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = listener.getsockname()
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        try:
-            thread.start()
-            yield address
-        finally:
-            agent.stopping = server.should_exit = True
-            if thread.is_alive():
-                thread.join(timeout=3)
+    address = listener.getsockname()
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    try:
+        thread.start()
+        yield address
+    finally:
+        server.should_exit = True
+        if thread.is_alive():
+            thread.join(timeout=3)

@@ -44,7 +44,8 @@ async def send(
         sent = monotonic()
         try:
             async with asyncio.timeout(DEADLINE):
-                status = await _post(call, address)
+                target = f"/agent?number={call.number}&work={call.work}"
+                status = await post(address, target, f"X-Deadline-Ms: {DEADLINE * 1000:.0f}")
         except TimeoutError:
             status = None
         replies.append(Reply(call.number, status, monotonic() - sent))
@@ -57,13 +58,13 @@ async def send(
     return replies
 
 
-async def _post(call: Call, address: tuple[str, int]) -> int:
+async def post(address: tuple[str, int], target: str, header: str) -> int:
     # A bare socket needs no client library, and no proxy setting can send it off the machine.
     reader, writer = await asyncio.open_connection(*address)
     try:
         writer.write(
-            f"POST /agent?number={call.number}&work={call.work} HTTP/1.1\r\nHost: {address[0]}\r\n"
-            f"X-Deadline-Ms: {DEADLINE * 1000:.0f}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
+            f"POST {target} HTTP/1.1\r\nHost: {address[0]}\r\n"
+            f"{header}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
         )
         return int((await reader.read()).split()[1])
     finally:
