@@ -1,12 +1,16 @@
 """Chat and batch work share four slots. Chat goes first, and one slot is always kept for it.
 
-uvicorn --app-dir examples fastapi_service:app
+uvicorn --app-dir examples fastapi_service:app --timeout-lame-duck 1
 curl -i localhost:8000/chat -H 'X-Deadline-Ms: 5000' --json '{"prompt": "hello"}'
+
+On SIGTERM, waiters are told to try elsewhere, and runs finish. For the lame duck's second, newcomers are told too.
 """
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from pydantic import BaseModel
 
 from tidegate import Gate, RequestClass, current_ticket, protect
@@ -18,7 +22,15 @@ gate = Gate(
         RequestClass("batch", routes=["POST /reports/{topic}"], max_wait=60, deadline=300),
     ],
 )
-app = FastAPI()
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    gate.drain_on_sigterm()  # here, because the server has set its own signal handler by now
+    yield
+
+
+app = FastAPI(lifespan=lifespan)
 protect(app, gate, metrics_path="/metrics")
 
 
@@ -46,3 +58,8 @@ async def report(topic: str) -> dict[str, str]:
 @app.get("/health")
 async def health() -> dict[str, bool]:
     return {"ok": True}
+
+
+@app.get("/readyz")
+async def ready() -> Response:
+    return Response(status_code=503 if gate.draining else 200)

@@ -1,8 +1,9 @@
 """Chat and batch work share four slots. Chat goes first, and one slot is always kept for it.
 
-A waiting request holds a thread, so give the server more threads than the gate has slots:
+A waiting request holds a thread, so gunicorn.conf.py gives the server more threads than the gate has slots.
+It also drains the gate on SIGTERM.
 
-gunicorn --chdir examples --threads 16 flask_service:app
+gunicorn --chdir examples --config examples/gunicorn.conf.py flask_service:app
 curl -i localhost:8000/chat -H 'X-Deadline-Ms: 5000' --json '{"prompt": "hello"}'
 """
 
@@ -44,3 +45,8 @@ def report(topic: str) -> dict[str, str]:
 @app.get("/health")
 def health() -> dict[str, bool]:
     return {"ok": True}
+
+
+@app.get("/readyz")
+def ready() -> tuple[str, int]:
+    return "", 503 if gate.draining else 200

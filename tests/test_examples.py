@@ -1,20 +1,29 @@
-"""The examples, on the servers that their docstrings name."""
+"""The examples, on the commands that their docstrings give."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.servers import ROOT, serve, until
+from tests.support.servers import ROOT, launch, require, until
 
-EXAMPLES = {"fastapi_service": "uvicorn", "flask_service": "gunicorn-gthread"}
+EXAMPLES = ["fastapi_service", "flask_service"]
 QUESTION = {"prompt": "hello"}
+
+
+def command(name, address, directory):
+    lines = (ROOT / "examples" / f"{name}.py").read_text().splitlines()
+    program, *arguments = next(line for line in lines if f"{name}:app" in line).split()
+    host, port = address
+    where = ["--port", port] if program == "uvicorn" else ["--bind", f"{host}:{port}", "--no-control-socket"]
+    return [require(program), *arguments, *where]
 
 
 @pytest.fixture(scope="module", params=EXAMPLES)
 def client(request):
     name = request.param
-    with serve(EXAMPLES[name], f"{name}:app", threads=16, cwd=ROOT / "examples") as server, server.client() as client:
+    with launch(name, partial(command, name)) as server, server.client() as client:
         yield client
 
 
@@ -40,4 +49,5 @@ def test_chat_is_served_while_batch_work_queues(client):
         assert gauge(client, "tidegate_in_flight", "batch") == 3
         assert client.post("/chat", json=QUESTION).status_code == 200
         assert client.get("/health").json() == {"ok": True}
+        assert client.get("/readyz").status_code == 200
     assert [report.result().json() for report in reports] == [{"report": "tides: done in 20 steps"}] * 4

@@ -1,0 +1,1 @@
+"""SIGTERM on real servers, set up as the examples are."""

@@ -1,0 +1,1 @@
+"""The example services, with reports that run until the test releases them."""
