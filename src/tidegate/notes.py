@@ -4,7 +4,7 @@ import json
 from dataclasses import fields, replace
 from datetime import timedelta
 from math import inf
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 from weakref import proxy
 
@@ -15,6 +15,8 @@ from .settings import Changes, RequestClass, Settings
 from .stores.notices import Notices
 
 _LIST_EVERY = 0.1
+# A long queue is listed less often, so that listing never takes more than this share of a core.
+_LIST_SHARE = 0.01
 _SHARE_EVERY = 0.5
 
 
@@ -52,11 +54,11 @@ class Notes:
             self._share_settings(notices, now)
 
     def _post_listing(self, notices: Notices, now: float) -> None:
-        pool = self._engine.scheduler.pool
-        if pool.changes != self._listed:
-            with self._engine.lock:
-                changes, listing = pool.changes, positions.list_requests(pool, now)
-            self._list_at = now + _LIST_EVERY
+        changes = self._engine.scheduler.pool.changes
+        if changes != self._listed:
+            began = thread_time()
+            listing = positions.list_requests(self._engine, now)
+            self._list_at = now + max(_LIST_EVERY, (thread_time() - began) / _LIST_SHARE)
             if notices.post_queue(listing, now):
                 self._listed = changes
 

@@ -18,7 +18,7 @@ from time import perf_counter
 
 from tidegate import Gate, RequestClass, asgi, metrics, protect, wsgi
 
-from . import clients, in_the_run, jobs, peers, runners, stores
+from . import clients, in_the_run, jobs, peers, runners, status, stores
 from .queueing import Crowd, bytes_per_waiter
 from .requests import HEADERS, ROUTE, asgi_app, time_asgi, time_wsgi, wsgi_app
 
@@ -204,6 +204,7 @@ async def measure(rounds=40):
         row("collecting one gate's metrics", time_calls(lambda: list(metrics.GateCollector(scraped).collect()))),
         row("`import tidegate`", time_import("tidegate"), "bulklink", time_import("bulklink")),
         *others,
+        *await status.measure(),
     ]
 
 
