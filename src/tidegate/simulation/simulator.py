@@ -146,6 +146,6 @@ class GateSimulation(Simulation):
         stops = self._stops or request.route.lane.cancellable
         self.run(attempt, work, partial(self._finish, request, attempt, stops), request.deadline, stops)
 
-    def _finish(self, request: Request, attempt: Attempt, stops: bool) -> None:
+    def _finish(self, request: Request, attempt: Attempt, stops: bool = True) -> None:
         self.scheduler.finish(request, not (attempt.cut and stops), self.now)
         self._follow_decisions()

@@ -126,9 +126,9 @@ def _sample(options: argparse.Namespace, rules: Rules) -> Sample:
     try:
         return Sample(rules, loads, behaviour, options.target, options.seed)
     except TooMuchTraffic as error:
+        length, parts = values.show_duration(error.seconds), ceil(error.requests / MOST_REQUESTS)
         raise Mistake(
-            f"this is too much traffic to simulate: runs and waits this long take {values.show_duration(error.seconds)} "
-            f"to measure, which is {error.requests:,.0f} requests, and the most is {MOST_REQUESTS:,}. Check the units, or "
-            f"plan a part of it: divide each rate and --concurrency by {ceil(error.requests / MOST_REQUESTS):,} or more, "
-            "and multiply the answer back."
+            f"this is too much traffic to simulate: runs and waits this long take {length} to measure, which is "
+            f"{error.requests:,.0f} requests, and the most is {MOST_REQUESTS:,}. Check the units, or plan a part of "
+            f"it: divide each rate and --concurrency by {parts:,} or more, and multiply the answer back."
         ) from None

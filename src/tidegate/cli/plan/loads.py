@@ -64,7 +64,7 @@ def _check_spread(load: Load) -> None:
     median, p95 = map(values.show_duration, (load.median, load.p95))
     if load.p95 < load.median:
         raise Mistake(
-            f"class {load.class_name!r}: the p95 ({p95}) is below the median ({median}): swap them, or check their units"
+            f"class {load.class_name!r}: the p95 ({p95}) is below the median ({median}): swap them, or check the units"
         )
     if load.p95 > 100 * load.median:
         raise Mistake(

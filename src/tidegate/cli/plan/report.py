@@ -52,8 +52,8 @@ def verdict(sample: Sample, target: Target, sizing: Sizing) -> str:
     for name in sizing.held_back:
         result, cap = sizing.trial.classes[name], sample.classes[name].cap
         lines.append(
-            f"  {name}: with slots to spare in the gate, {show_share(result.served, result.requests)} is served, with a "
-            f"p95 wait of {show_duration(result.p95_wait or 0)}. "
+            f"  {name}: with slots to spare in the gate, {show_share(result.served, result.requests)} is served, "
+            f"with a p95 wait of {show_duration(result.p95_wait or 0)}. "
             + (f"The class's own concurrency={cap} holds it back: raise that." if cap else "Lower the target.")
         )
     if not sizing.held_back:
