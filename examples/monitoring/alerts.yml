@@ -62,6 +62,19 @@ groups:
         annotations:
           summary: "{{ $labels.gate }}/{{ $labels.class }}: {{ $value | humanizePercentage }} of waiters are retries: look upstream"
 
+      # Under a standing overload retries are refused at the door, so the queue alone would hide them.
+      - alert: TidegateRetryStorm
+        expr: |
+          sum by (job, gate, class) (rate(tidegate_retries_total[5m]))
+          / (
+            sum by (job, gate, class) (rate(tidegate_admitted_total[5m]))
+            + sum by (job, gate, class) (rate(tidegate_shed_total[5m]))
+          ) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gate }}/{{ $labels.class }}: {{ $value | humanizePercentage }} of arrivals are retries: look upstream"
+
       # A wait reaches the histogram only when its request starts, so this is the alert that sees a stalled backend.
       - alert: TidegateOldWaiter
         expr: max by (job, gate, class) (max_over_time(tidegate_oldest_waiting_seconds[1m])) > 20

@@ -178,6 +178,35 @@ tests:
           - exp_labels: {job: agents, gate: default, class: chat, severity: warning}
             exp_annotations: {summary: "default/chat: 75% of waiters are retries: look upstream"}
 
+  - name: retries that never queue
+    interval: 1m
+    input_series:
+      - series: 'tidegate_admitted_total{job="agents", instance="a", gate="default", class="chat"}'
+        values: 0+10x40
+      - series: 'tidegate_shed_total{job="agents", instance="a", gate="default", class="chat", reason="wait_too_long"}'
+        values: 0+30x40
+      - series: 'tidegate_retries_total{job="agents", instance="a", gate="default", class="chat"}'
+        values: 0+30x40
+    alert_rule_test:
+      - {alertname: TidegateRetryStorm, eval_time: 2m}
+      - alertname: TidegateRetryStorm
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: agents, gate: default, class: chat, severity: warning}
+            exp_annotations: {summary: "default/chat: 75% of arrivals are retries: look upstream"}
+
+  - name: a few retries among arrivals
+    interval: 1m
+    input_series:
+      - series: 'tidegate_admitted_total{job="agents", instance="a", gate="default", class="chat"}'
+        values: 0+10x20
+      - series: 'tidegate_shed_total{job="agents", instance="a", gate="default", class="chat", reason="wait_too_long"}'
+        values: 0+30x20
+      - series: 'tidegate_retries_total{job="agents", instance="a", gate="default", class="chat"}'
+        values: 0+10x20
+    alert_rule_test:
+      - {alertname: TidegateRetryStorm, eval_time: 20m}
+
   - name: some retries
     interval: 1m
     input_series:

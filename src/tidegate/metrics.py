@@ -29,6 +29,7 @@ _GAUGES = (
 )
 _COUNTERS = (
     ("admitted", "admitted", "Requests that were started."),
+    ("retries", "retries", "Requests marked as retries, whether they were started or shed."),
     ("degraded", "degraded", "Runs that asked, and were told to do the cheap version."),
     ("late", "late", "Runs that ended after their deadline."),
     ("late_work_seconds", "late_work_seconds", "Time spent on runs that ended after their deadline."),

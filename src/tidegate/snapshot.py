@@ -28,6 +28,7 @@ class Estimate:
     wait_to_service_ratio: float
     expiry_rate: float
     rejection_rate: float
+    retry_rate: float  # of arrivals, where `retry_share` is of the present queue
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class ClassSnapshot(Estimate):
     admitted: int
     shed: Mapping[str, int]
     would_shed: Mapping[str, int]
+    retries: int
     degraded: int
     late: int
     late_work_seconds: float
@@ -111,11 +113,13 @@ def class_snapshot(
         wait_to_service_ratio=_share(_mean(recent_waits), service),
         expiry_rate=_share(unwanted, offered),
         rejection_rate=_share(sum(shed.values()) - unwanted, offered),
+        retry_rate=_share(recent[cells.RETRIES], offered),
         concurrency=concurrency,
         waiting_retries=int(total[cells.WAITING_RETRIES]),
         admitted=waits.counts[-1],
         shed={reason.value: int(total[cell]) for reason, cell in cells.SHED.items()},
         would_shed={reason.value: int(total[cell]) for reason, cell in cells.WOULD_SHED.items()},
+        retries=int(total[cells.RETRIES]),
         degraded=int(total[cells.DEGRADED]),
         late=int(total[cells.LATE]),
         late_work_seconds=total[cells.LATE_SECONDS],

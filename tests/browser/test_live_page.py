@@ -56,7 +56,7 @@ def test_a_retry_storm_passes_and_then_the_gate_only_observes(page, site):
     retries = site.arrive(4, attempt=2)
     page.goto(f"{site.url}/status")
     verdict(page).to_have_text("Mostly retries: look upstream")
-    values(page, "Retries in the queue").to_have_text(["100%"])
+    values(page, "Retries").to_contain_text(["100%"])
 
     for caller in retries:
         caller.close()

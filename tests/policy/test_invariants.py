@@ -154,6 +154,8 @@ class PolicyMachine(RuleBasedStateMachine):
         for lane in rig.pool.lanes:
             tally = lane.tally
             assert tally[cells.RUNNING] == tally[cells.WAITING] == tally[cells.WAITING_RETRIES] == 0
+            retries = [each for each in rig.requests if each.route.lane is lane and each.attempt > 1]
+            assert tally[cells.RETRIES] == len(retries)
             assert lane.backlogged == lane.backlogged_held == 0
             assert sum(tally[cells.WAITS :][: cells.BUCKETS]) == ended[lane]
             assert sum(tally[cells.SERVICES :][: cells.BUCKETS]) == ended[lane]

@@ -34,6 +34,7 @@ from .tally import (
     DEGRADED,
     LATE,
     LATE_SECONDS,
+    RETRIES,
     RUNNING,
     SERVICE_SECONDS,
     SERVICES,
@@ -198,6 +199,8 @@ class Scheduler:
             return
         route = request.route
         route.lane.tally[SHED[reason]] += 1.0
+        if request.attempt > 1:
+            route.lane.tally[RETRIES] += 1.0
         if retry_after is not None:
             request.retry_after = request.estimated_wait = retry_after
         elif reason is not Reason.ABANDONED:
@@ -244,6 +247,8 @@ class Scheduler:
         tally = request.route.lane.tally
         if request.lender is None:
             tally[RUNNING] += 1.0
+        if request.attempt > 1:
+            tally[RETRIES] += 1.0
         if waited:
             tally[WAITS + bisect_left(BOUNDS, waited)] += 1.0
             tally[WAIT_SECONDS] += waited

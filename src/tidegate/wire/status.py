@@ -19,7 +19,15 @@ WAIT_ID_HEADER = "x-wait-id"
 
 _WAIT_ID = re.compile(r"[\w.~-]{16,128}", re.ASCII)
 _BAD_ID = "must be 16 to 128 letters, digits or - _ . ~ that nobody can guess, such as a random UUID"
-_FIELDS = (*(field.name for field in fields(Estimate)), "concurrency", "admitted", "shed", "would_shed", "degraded")
+_FIELDS = (
+    *(field.name for field in fields(Estimate)),
+    "concurrency",
+    "admitted",
+    "shed",
+    "would_shed",
+    "retries",
+    "degraded",
+)
 _PAGE_POLICY = (
     b"default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
