@@ -10,8 +10,14 @@ from .service import BATCH_SLOTS, example
 SERVERS = [
     *((name, workers) for name in ("uvicorn", "gunicorn-gthread", "gunicorn-gevent") for workers in (1, 2)),
     ("hypercorn", 2),
-    ("waitress", 1),
 ]
+
+
+def assert_only_waiters_have_heard(waiters, runs):
+    for waiter in waiters:
+        assert (waiter.status, waiter.json["reason"], waiter.headers["Retry-After"]) == (429, "draining", "1")
+        waiter.hang_up()
+    assert not any(run.answered() for run in runs)
 
 
 def assert_ends_well(service, runs):
@@ -36,14 +42,25 @@ def test_waiters_hear_at_once_and_runs_finish(tmp_path, name, workers):
         with load(service.chat, callers=4, most=3000) as traffic:
             traffic.until_more(20, 200)
             service.server.process.terminate()
-            for waiter in waiters:
-                assert (waiter.status, waiter.json["reason"], waiter.headers["Retry-After"]) == (429, "draining", "1")
-                waiter.hang_up()
-            assert not any(run.answered() for run in runs)
+            assert_only_waiters_have_heard(waiters, runs)
             assert_ends_well(service, runs)
         # Hypercorn closes a connection whose request it has yet to read, and may then give that to the app.
         if name != "hypercorn":
             assert_all_answered(service, traffic)
+
+
+def test_waitress_which_would_die_at_once_answers_until_its_runs_finish(tmp_path):
+    with example("waitress", tmp_path) as service:
+        runs = [service.hold() for _ in range(BATCH_SLOTS)]
+        waiters = service.queue(6)
+        with load(service.chat, callers=4, most=30_000) as traffic:
+            traffic.until_more(20, 200)
+            service.server.process.terminate()
+            assert_only_waiters_have_heard(waiters, runs)
+            traffic.until_more(20, 429)
+        # It never stops listening, so load that went on to its last instant could lose a refusal.
+        assert set(traffic.outcomes) == {200, 429}
+        assert_ends_well(service, runs)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
