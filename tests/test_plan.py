@@ -93,6 +93,14 @@ def test_the_concurrency_found_meets_the_target_and_one_less_does_not(configured
     assert not meets(least - 1)
 
 
+def test_a_queue_that_fills_slowly_is_not_taken_for_capacity():
+    sample = sample_of(Settings(95), Load("default", 1000, 0.1, 0.1))
+    slightly_short = play(sample, 95)
+    result = slightly_short.classes["default"]
+    assert (result.served - result.queue_growth) / result.requests == pytest.approx(0.95, abs=0.01)
+    assert size(sample, Target(), slightly_short).trial.concurrency >= 99
+
+
 def test_a_reserve_keeps_a_low_class_served_under_a_flood():
     def served(reserved):
         classes = [RequestClass("high"), RequestClass("low", reserved=reserved)]

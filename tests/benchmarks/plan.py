@@ -38,6 +38,7 @@ COMMANDS = [
     "app:one --rate 2/s --median 12s --p95 60s",
     "app:one --rate 2/s --median 12s --p95 60s --retries 2",
     "app:two --class chat 1/s 8s 30s --class batch 24/min 40s 2m",
+    "app:two --class chat 1/s 8s 30s --class batch 2/min 40s 2m",
 ]
 
 

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from ..policy.rules import Rules
 from .traffic import Stream, Task, lognormal
 
-MOST_REQUESTS = 150_000
+MOST_REQUESTS = 60_000
 # More requests than this are drawn only if the queue would not settle in fewer.
-_AMPLE_REQUESTS = 60_000
+_AMPLE_REQUESTS = 50_000
 # The misses that a target should allow, in all and in each class, for their count to be more than luck.
 _MISSES, MISSES_PER_CLASS = 120, 20
 _FEWEST_REQUESTS = 12_000
+# A rare class lengthens the sample only this far, as every other class's requests must be played too.
+_MOST_FOR_A_RARE_CLASS = 20_000
 _REQUESTS_TO_LEARN_FROM = 300
 _normal_quantile = NormalDist().inv_cdf
 
@@ -90,7 +92,9 @@ class Sample:
         if 5 * settling * rate > MOST_REQUESTS:
             raise TooMuchTraffic(5 * settling, 5 * settling * rate)
         for_rarest = MISSES_PER_CLASS / (1 - served) * rate / min(each.rate for each in self.loads)
-        requests = min(max(_FEWEST_REQUESTS, _MISSES / (1 - served), for_rarest), _AMPLE_REQUESTS)
+        requests = min(
+            max(_FEWEST_REQUESTS, _MISSES / (1 - served), min(for_rarest, _MOST_FOR_A_RARE_CLASS)), _AMPLE_REQUESTS
+        )
         return settling, max(requests / rate, 3 * settling)
 
     def _settling(self, load: Load) -> float:

@@ -36,15 +36,16 @@ def size(sample: Sample, target: Target, known: Trial) -> Sizing:
         return [
             name
             for name, each in trial.classes.items()
-            if each.requests - each.served > allowed[name] or (each.p95_wait or 0.0) > target.p95_wait
+            if each.requests - each.served + each.queue_growth > allowed[name]
+            or (each.p95_wait or 0.0) > target.p95_wait
         ]
 
     demand = sum(map(sample.demand, sample.counted))
     plenty = _plenty(sample)
     best = None if short_of_target(known) else known
     too_few = fewest_slots(sample.rules) - 1 if best else known.concurrency
-    # A queue needs spare slots in proportion to the square root of its load.
-    guess, step = ceil(demand * target.served + sqrt(demand) / 2), max(1, round(sqrt(demand) / 4))
+    # Search from below, as a trial that fails ends early. The spare slots needed grow as the root of the load.
+    guess, step = ceil(demand * target.served), max(1, round(sqrt(demand) / 4))
     while best is None or best.concurrency - too_few > max(1, best.concurrency // 100):
         if best is None:
             guess = min(max(guess, too_few + 1), plenty)

@@ -21,6 +21,8 @@ class ClassResult(NamedTuple):
     # From the first attempt until the start, or None if nothing started.
     median_wait: float | None
     p95_wait: float | None
+    # Under a slight overload the queue fills slowly. What it took up meanwhile was served, but that cannot last.
+    queue_growth: int
 
 
 class Trial(NamedTuple):
@@ -63,12 +65,17 @@ def _simulation(sample: Sample, concurrency: int) -> GateSimulation:
 def _sum_up(sample: Sample, concurrency: int, attempts: Sequence[Attempt], lost: Sequence[Attempt]) -> Trial:
     start, end = sample.start, sample.end
     waits: dict[str, list[float]] = {name: [] for name in sample.counted}
+    growth = dict.fromkeys(sample.counted, 0)
     busy = 0.0
     for each in attempts:
         if each.started is not None:
             busy += max(0.0, min(each.started + each.busy, end) - max(each.started, start))
+            growth[each.task.stream.class_name] += (each.sent < end <= each.started) - (
+                each.sent < start <= each.started
+            )
             if start <= each.task.at < end:
                 waits[each.task.stream.class_name].append(each.started - each.task.at)
+    overloaded = sum(map(sample.demand, sample.counted)) > concurrency
     classes = {}
     for name, counted in sample.counted.items():
         missed = [each for each in lost if each.task.stream.class_name == name and start <= each.task.at < end]
@@ -76,5 +83,8 @@ def _sum_up(sample: Sample, concurrency: int, attempts: Sequence[Attempt], lost:
         ordered = sorted(waits[name])
         median, p95 = (ordered[ceil(share * len(ordered)) - 1] if ordered else None for share in (0.5, 0.95))
         late = len(missed) - shed.total()
-        classes[name] = ClassResult(len(counted), len(counted) - len(missed), late, dict(shed), median, p95)
+        # A queue that can keep up differs from one instant to another only by luck.
+        behind = overloaded or sample.demand(name) > (sample.classes[name].cap or concurrency)
+        grown = max(0, growth[name]) if behind else 0
+        classes[name] = ClassResult(len(counted), len(counted) - len(missed), late, dict(shed), median, p95, grown)
     return Trial(concurrency, classes, busy / (concurrency * (end - start)))

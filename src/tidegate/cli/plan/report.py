@@ -35,6 +35,9 @@ def outcome(sample: Sample, trial: Trial) -> str:
             commonest = sorted(each.shed.items(), key=lambda item: -item[1])
             shares = ", ".join(f"{reason} {show_share(count, each.requests)}" for reason, count in commonest)
             reasons.append(f"  {load.class_name} is shed as {shares}")
+        if each.queue_growth > each.requests / 200:
+            more = show_share(each.queue_growth, each.requests)
+            reasons.append(f"  {load.class_name}'s queue was still growing: once it is full, about {more} more is shed")
     title = f"With concurrency={trial.concurrency} (utilisation {trial.utilisation:.0%})"
     return "\n".join([title, *_table(rows), *reasons])
 
