@@ -10,13 +10,12 @@ class _Headers(Mapping[str, str]):
     """Blind to letter case. Repeated headers are joined with commas."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self._values: dict[str, str] = {}
+        self._values: dict[str, list[str]] = {}
         for name, value in pairs:
-            key = name.lower()
-            self._values[key] = f"{self._values[key]},{value}" if key in self._values else value
+            self._values.setdefault(name.lower(), []).append(value)
 
     def __getitem__(self, name: str) -> str:
-        return self._values[name.lower()]
+        return ",".join(self._values[name.lower()])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
