@@ -5,7 +5,7 @@ A shadow waits as its request would have, and then holds a slot for as long as t
 
 from collections import deque
 from collections.abc import Callable
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ class Shadow(GateTicket):
     observer: "Observer"
     run: tuple[float, bool] | None = None  # the real run's seconds, and whether it completed
     reported = False
+    timer: int | None = None  # the number of its one timer that still counts
 
     def ring(self) -> None:
         self.observer.look_at(self)
@@ -79,13 +80,21 @@ class Observer:
 
     def _watch(self) -> None:
         clock = self.engine.clock
+        live = 0
         while True:
             while self._timers and self._timers[0][0] <= clock():
                 self._rung.append(heappop(self._timers)[-1])
             while self._rung:
                 shadow = self._rung.popleft()
+                shadow.timer = None
                 if (seconds := self._advance(shadow)) is not None:
-                    heappush(self._timers, (clock() + seconds, next(self._order), shadow))
+                    shadow.timer = next(self._order)
+                    heappush(self._timers, (clock() + seconds, shadow.timer, shadow))
+                # Or a flood would keep every shadow that ever waited until its `max_wait` had passed.
+                if len(self._timers) > 2 * live + 16:
+                    self._timers = [timer for timer in self._timers if timer[1] == timer[2].timer]
+                    heapify(self._timers)
+                    live = len(self._timers)
             self._alarm.sleep(self._timers[0][0] - clock() if self._timers else _LINGER)
             if not self._timers and not self._rung:
                 self._watching.release()
