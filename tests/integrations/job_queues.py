@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import redis
 import rq
-from celery import Celery
+from celery import Celery, Task
 from rq.results import Result
 
 from tests.support.servers import launch, until
@@ -26,10 +26,30 @@ def work(label, payload=""):
     return current_ticket().remaining()
 
 
+async def work_async(label):
+    return work(label)
+
+
+class Agent:
+    def run(self, label):
+        return work(label)
+
+
+def work_on_second_try(label):
+    if rq.get_current_job().retries_left:
+        raise ConnectionError
+    return work(label)
+
+
+def note_success(job, connection, result):
+    connection.set("succeeded", job.args[0])
+
+
 def celery_app(url, **transport_options):
     app = Celery(broker=url, backend=url, task_cls=DeadlineTask, set_as_current=False)
     app.conf.broker_transport_options = transport_options
     app.task(name="work", shared=False)(work)
+    app.task(name="plain_work", base=Task, shared=False)(work)
 
     # It keeps no result, because Celery can write the first try's RETRY over the second's SUCCESS.
     @app.task(name="second_try", bind=True, shared=False, ignore_result=True)
@@ -87,8 +107,7 @@ class RQJobs(Jobs):
         self.queue.pop_job_id()
 
     def worker_command(self, kind):
-        job_class = "tidegate.integrations.rq.DeadlineJob"
-        return ["rq.cli", "worker", self.name, "--url", self.url, "-w", f"rq.{kind}", "--job-class", job_class]
+        return ["rq.cli", "worker", self.name, "--url", self.url, "-w", f"rq.{kind}"]
 
     def finished(self, job):
         if result := job.latest_result():

@@ -12,7 +12,8 @@ import flask
 import pytest
 import redis
 import rq
-from celery import Celery, Task, group
+from celery import Celery, group
+from celery.exceptions import TaskRevokedError
 from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
@@ -22,8 +23,9 @@ from tests.support.servers import PATIENCE, require, until
 from tidegate import DeadlineExceeded, Gate, Overloaded, Ticket, metrics, protect
 from tidegate.integrations.backlog import Backlog
 from tidegate.integrations.celery import CeleryBacklog
+from tidegate.integrations.rq import RQBacklog
 
-from .job_queues import CeleryJobs, RQJobs, work, wrong_clock
+from .job_queues import Agent, CeleryJobs, RQJobs, note_success, work, work_async, work_on_second_try, wrong_clock
 
 BOTH = pytest.mark.parametrize("library", [RQJobs, CeleryJobs])
 
@@ -125,6 +127,45 @@ def test_returning_workers_run_no_expired_job(library, kind, url):
     assert scraped(backlog).items() >= {"depth": 0, "oldest_age_seconds": 0, "dropped_total": 10}.items()
 
 
+def test_an_rq_job_with_a_deadline_keeps_rqs_features(url):
+    jobs = RQJobs(url)
+    backlog = jobs.backlog(max_depth=20, deadline=600)
+    by_name = backlog.enqueue(f"{work.__module__}.work", "name", payload="x", job_timeout=77)
+    others = [
+        backlog.enqueue(work, args=["explicit"], description="mine", on_success=rq.Callback(note_success)),
+        backlog.enqueue(work_async, "async"),
+        backlog.enqueue(Agent().run, label="method"),
+        backlog.enqueue(work_on_second_try, "retried", retry=rq.Retry(1)),
+    ]
+    assert (by_name.description, by_name.timeout) == (f"{work.__module__}.work('name', payload='x')", 77)
+    assert others[0].description == "mine"
+    with jobs.worker("SimpleWorker"):
+        until(lambda: others[-1].get_status() == "finished")
+        assert all(400 < jobs.outcome(job) < 600 for job in [by_name, *others])
+    assert jobs.ran() == ["name", "explicit", "async", "method", "retried"]
+    assert jobs.redis.get("succeeded") == b"explicit"
+
+
+def test_an_rq_job_with_a_deadline_can_be_json(url):
+    queue = rq.Queue(connection=redis.Redis.from_url(url), serializer=rq.serializers.JSONSerializer)
+    job = RQBacklog(queue, max_depth=1, deadline=600).enqueue("builtins.max", 1, 2)
+    assert queue.fetch_job(job.id).perform() == 2
+
+
+def test_a_celery_task_sent_by_name_expires_whatever_its_class(url):
+    jobs = CeleryJobs(url)
+    del jobs.app.tasks["plain_work"]
+    backlog = jobs.backlog(max_depth=5)
+    timely = backlog.enqueue(jobs.app.signature("plain_work", ["timely"]), deadline=600)
+    expired = backlog.enqueue(jobs.app.signature("plain_work", ["expired"]), deadline=0.5)
+    wait_on_redis_clock(jobs, 0.5)
+    with jobs.worker("solo"):
+        jobs.outcome(timely)
+        with pytest.raises(TaskRevokedError):
+            expired.get(PATIENCE)
+    assert jobs.ran() == ["timely"]
+
+
 @pytest.mark.parametrize(("library", "kind"), [(RQJobs, "SimpleWorker"), (CeleryJobs, "solo")])
 def test_a_producers_wrong_clock_changes_no_age_or_deadline(library, kind, url, monkeypatch):
     jobs = library(url)
@@ -211,7 +252,7 @@ def test_celery_mistakes_name_their_mend(url):
     with pytest.raises(ValueError, match="leave it out"):
         backlog.enqueue(jobs.task.s("job"), queue="other")
     with pytest.raises(TypeError, match="base=DeadlineTask"):
-        backlog.enqueue(jobs.app.task(name="plain", base=Task, shared=False)(work).s("job"))
+        backlog.enqueue(jobs.app.tasks["plain_work"].s("job"))
     assert jobs.depth() == 0
 
 

@@ -4,6 +4,7 @@ Enqueue through `CeleryBacklog`, and make the app with `Celery(..., task_cls=Dea
 because Celery swallows what their handlers raise.
 """
 
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any, Unpack
 
@@ -69,11 +70,16 @@ class CeleryBacklog(Bound):
         task = self.app.tasks.get(signature.task)
 
         def push(stamp: Stamp) -> AsyncResult:
-            if stamp.deadline_at is not None and task is not None and not isinstance(task, DeadlineTask):
-                raise TypeError(f"{signature.task} would ignore its deadline: give it base=DeadlineTask")
+            expiry = {}
+            if stamp.deadline_at is not None and not isinstance(task, DeadlineTask):
+                if task is not None:
+                    raise TypeError(f"{signature.task} would ignore its deadline: give it base=DeadlineTask")
+                # Only the worker knows this task's class, but every worker heeds Celery's own expiry.
+                if given.get("expires") is None:
+                    expiry = {"expires": datetime.fromtimestamp(stamp.deadline_at, UTC)}
             ours = {_ENQUEUED: stamp.enqueued_at, _DEADLINE: stamp.deadline_at, _QUEUE: self.queue}
             headers = {**(given.get("headers") or {}), **ours}
-            return signature.apply_async(**{**options, "queue": self.queue, "headers": headers})
+            return signature.apply_async(**{**options, **expiry, "queue": self.queue, "headers": headers})
 
         return self._offer(push, 1, signature.task, deadline)
 

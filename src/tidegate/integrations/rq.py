@@ -1,24 +1,27 @@
 """A bound on an RQ queue, and jobs that keep their deadline.
 
-Enqueue through `RQBacklog`, and run `rq worker --job-class tidegate.integrations.rq.DeadlineJob`.
+A job with a deadline is enqueued as a call of `run_in_time`, so that workers need no setting that could be forgotten.
 """
 
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import datetime
+from inspect import iscoroutine
 from typing import Any, Unpack
 
-from rq import Queue
+from rq import Queue, get_current_job
 from rq.job import Job
+from rq.utils import import_attribute
 
 from ..errors import DeadlineExceeded
+from ..ticket import Ticket
 from .backlog.bound import Bound, JobDeadline, Offer, Options, Reading, Stamp
 from .backlog.ledger import Ledger, RedisLedger, start_job
 from .backlog.lists import Lists
 
-__all__ = ["DeadlineJob", "RQBacklog"]
+__all__ = ["RQBacklog"]
 
-_DEADLINE = "tidegate_deadline_at"
 _SKEW = "tidegate_clock_skew"  # RQ writes `enqueued_at` by the producer's clock
 
 # A job past its `ttl` leaves only its id. It is older than any job behind it, so the search goes on in growing strides.
@@ -59,11 +62,23 @@ class RQBacklog(Bound):
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], deadline: JobDeadline
     ) -> Offer[Job]:
         def push(stamp: Stamp) -> Job:
-            ours = {_DEADLINE: stamp.deadline_at, _SKEW: stamp.enqueued_at - time.time()}
-            return self.queue.enqueue(function, *args, **{**kwargs, "meta": {**(kwargs.get("meta") or {}), **ours}})
+            meta = {**(kwargs.get("meta") or {}), _SKEW: stamp.enqueued_at - time.time()}
+            options = {**kwargs, "meta": meta}
+            if stamp.deadline_at is None:
+                return self.queue.enqueue(function, *args, **options)
+            call = self._wrapped(Queue.parse_args(function, *args, **kwargs), stamp.deadline_at)
+            return self.queue.enqueue(run_in_time, **{**options, **call})
 
         what = function if isinstance(function, str) else getattr(function, "__qualname__", type(function).__name__)
         return self._offer(push, 1, what, deadline)
+
+    def _wrapped(self, call: Any, deadline_at: float) -> dict[str, Any]:
+        """The arguments of `Queue.enqueue` that make `run_in_time` stand in for `call`."""
+        plain = self.queue.job_class.create(
+            call.func, call.args, call.kwargs, connection=self.queue.connection, description=call.description
+        )
+        ours = {"tidegate_call": (plain.instance, plain.func_name, deadline_at)}
+        return {"args": plain.args, "kwargs": {**plain.kwargs, **ours}, "description": plain.description}
 
     def _read(self) -> Reading:
         return self._lists.read()
@@ -79,14 +94,22 @@ class RQBacklog(Bound):
         return datetime.fromisoformat(written.decode()).timestamp() + skew
 
 
-class DeadlineJob(Job):
-    """Fails unrun with `DeadlineExceeded` if it has expired, and else runs with a `current_ticket()`."""
+def run_in_time(*args: Any, tidegate_call: tuple[Any, str, float], **kwargs: Any) -> Any:
+    """Fail unrun if the job has expired, and else run it with a ticket. Queued jobs hold this name and signature."""
+    instance, name, deadline_at = tidegate_call
+    job = get_current_job()
+    assert job is not None
+    try:
+        ticket = start_job(RedisLedger(job.connection, job.origin), deadline_at)
+    except DeadlineExceeded:
+        job.retries_left = 0
+        raise
+    function = import_attribute(name) if instance is None else getattr(instance, name)
+    with ticket:
+        result = function(*args, **kwargs)
+    return _with_ticket(ticket, result) if iscoroutine(result) else result
 
-    def perform(self) -> Any:
-        try:
-            ticket = start_job(RedisLedger(self.connection, self.origin), self.meta.get(_DEADLINE))
-        except DeadlineExceeded:
-            self.retries_left = 0
-            raise
-        with ticket:
-            return super().perform()
+
+async def _with_ticket(ticket: Ticket, work: Awaitable[Any]) -> Any:
+    with ticket:
+        return await work
