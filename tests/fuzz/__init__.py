@@ -1,0 +1,1 @@
+"""Arbitrary requests through both middlewares."""
