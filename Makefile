@@ -1,23 +1,28 @@
 PYTHON ?= python3
 VENV := .venv
+LOWEST := $(VENV)-lowest
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(CONSTRAINTS:%=--constraint %)
 
-.PHONY: help demo test bench lint uwsgi
+.PHONY: help demo test test-lowest bench lint uwsgi
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
 help:
-	@echo "make demo   overload a pretend agent, without and then with the gate"
-	@echo "make test   run the tests"
-	@echo "make bench  measure the gate beside its peers (needs haproxy and redis-server)"
-	@echo "make lint   check style and types"
+	@echo "make demo         overload a pretend agent, without and then with the gate"
+	@echo "make test         run the tests (on another Python: PYTHON=python3.13 VENV=.venv-3.13)"
+	@echo "make test-lowest  run them on the lowest versions that pyproject.toml allows"
+	@echo "make bench        measure the gate beside its peers (needs haproxy and redis-server)"
+	@echo "make lint         check style and types"
 
 demo: $(VENV)/.has-demo
 	@$(BIN)/tidegate demo
 
 test: $(VENV)/.has-test $(VENV)/.tried-uwsgi
-	$(BIN)/python -m pytest -n 2 -rs
+	$(BIN)/python -m pytest -n 2 -rs $(ARGS)
+
+test-lowest: $(LOWEST)/floors.txt
+	$(MAKE) test VENV=$(LOWEST) CONSTRAINTS=$<
 
 bench: $(VENV)/.has-test $(VENV)/.has-bench
 	$(BIN)/python -m tests.benchmarks $(ARGS)
@@ -41,3 +46,8 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 $(VENV)/.tried-uwsgi: pyproject.toml | $(BIN)/pip
 	@$(INSTALL) --editable '.[uwsgi]' >/dev/null 2>&1 || echo "uwsgi did not build (it needs a C compiler), so its tests will skip: make uwsgi shows why"
 	@touch $@
+
+# Each lower bound becomes a pin. The test dependencies have none, so they take the newest release that fits.
+$(LOWEST)/floors.txt: pyproject.toml
+	@mkdir -p $(LOWEST)
+	grep -oE '"[a-z0-9-]+>=[0-9.]+"' $< | tr -d '"' | sed 's/>=/==/' >$@
