@@ -26,6 +26,7 @@ class GateTicket(Request, Ticket):
     wait_id: str | None = None  # a digest of the id by which its caller asks about it
     outer: "GateTicket | None" = None  # the ticket that it was made under, of any gate
     shadow: "GateTicket | None" = None  # what an enforcing gate would do with it, if this one only observes
+    failure: BaseException | None = None  # what the app's framework has turned into an error page
     _degraded: bool | None = None
 
     @property

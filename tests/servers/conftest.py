@@ -21,10 +21,13 @@ def running():
 
 @pytest.fixture(scope="session")
 def start(running):
-    """Start each server once. A name that ends in `+unix` listens on a unix socket."""
+    """Start each server once. A name that ends in `+unix` listens on a unix socket, and `nginx>` puts nginx first."""
 
     @cache
     def start(label, *args):
+        if label.startswith("nginx>"):
+            upstream = start(label.removeprefix("nginx>"), *args)
+            return running.enter_context(nginx(upstream, "proxy_buffering off; uwsgi_buffering off;"))
         name, _, unix = label.partition("+")
         app = f"tests.servers.apps.{'asgi' if name in ASGI else 'wsgi'}:app"
         args = (*_ARGS.get(name, ()), *args)

@@ -15,8 +15,16 @@ from tests.support.servers import ASGI, until
 THREADS = 32
 MAIN = ("uvicorn", "gunicorn-gthread")
 THREADED = ("gunicorn-gthread", "waitress", "uwsgi")
-CONCURRENT_WSGI = (*THREADED, "gunicorn-gevent")
+# The servers on which the gate can tell that a caller is slow or has left.
+WATCHFUL = (*ASGI, *THREADED, "gunicorn-gevent")
+CONCURRENT_WSGI = (*THREADED, "gunicorn-gevent", "granian-wsgi")
 CONCURRENT = (*ASGI, *CONCURRENT_WSGI)
+PROXIED = (
+    *("nginx>uvicorn", "nginx>uvicorn+unix"),
+    *("nginx>gunicorn-gthread", "nginx>gunicorn-gthread+unix", "nginx>uwsgi-native+unix"),
+)
+
+CANCELLABLE = [{"name": "default", "routes": ["*"], "cancellable": True}]
 
 both_installs = pytest.mark.parametrize("install", ["protect", "wrap"])
 
@@ -92,8 +100,15 @@ class Probe:
         (directory / "events").touch()
 
     def install(self, concurrency=1, *, install="protect", prefix="", options=None, **gate):
-        """Give the app a fresh gate. `classes` are dicts, and `options` go to the middleware."""
+        """Give the app a fresh gate. `classes` are dicts, and `options` go to the middleware.
+
+        `install` picks the app and the way in, as in each app's `build`.
+        """
         gate = {"concurrency": concurrency, "max_wait": 600, **({} if "classes" in gate else {"routes": ["*"]}), **gate}
+        # On a host, a gate would inherit the figures of the last test's.
+        gate["store"] = "memory://"
+        if self.server.name == "granian-wsgi":
+            options = {"threads": THREADS, **(options or {})}
         self._prefix = prefix
         stage = {"directory": str(self.directory), "gate": gate, "options": options or {}}
         self._control("install", json.dumps({**stage, "install": install, "prefix": prefix}).encode())
@@ -142,6 +157,9 @@ class Probe:
 
     def figures(self, class_name="default"):
         return self.snapshot()["classes"][class_name]
+
+    def configure(self, **settings):
+        self._control("configure", json.dumps(settings).encode())
 
     def memory_blocks(self):
         return self._control("memory")["blocks"]

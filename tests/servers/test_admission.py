@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.servers import until
 
-from .probe import CONCURRENT, MAIN, both_installs, on
+from .probe import CONCURRENT, MAIN, PROXIED, both_installs, on
 
 TWO_CLASSES = [
     {"name": "chat", "routes": ["/run", "/other"]},
@@ -116,6 +116,15 @@ def test_refusals_use_no_quota_and_teach_nothing(probe):
 
 
 @on(*CONCURRENT)
+def test_no_more_than_concurrency_run_at_once_in_a_race(probe):
+    probe.install(3)
+    calls = [probe.send(seconds=0.002) for _ in range(50)]
+    assert {call.status for call in calls} <= {200, 429}
+    assert probe.peak() <= 3
+    probe.assert_clean()
+
+
+@on(*CONCURRENT, *PROXIED)
 def test_health_and_metrics_answer_when_slots_and_queue_are_full(probe):
     probe.install(2, max_waiting=35)
     holders = [probe.hold(), probe.hold()]

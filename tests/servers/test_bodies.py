@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.servers import ASGI, until
 
-from .probe import CONCURRENT, both_installs, on, without
+from .probe import CONCURRENT, MAIN, PROXIED, WATCHFUL, both_installs, on, without
 
 MB = 2**20
 
@@ -74,13 +74,13 @@ def test_the_connection_works_after_a_refused_upload(probe, size):
     assert probe.send("/health", over=call).status == 200
 
 
-@on(*CONCURRENT)
-def test_a_refused_upload_gets_a_whole_429_behind_nginx(probe, proxy):
+@on(*PROXIED, *(f"nginx>{name}" for name in without(CONCURRENT, *MAIN)))
+def test_a_refused_upload_gets_a_whole_429_behind_nginx(probe):
     probe.install(max_waiting=0)
     probe.hold()
     call = None
     for size in [9000, 2 * MB] * 8:
-        call = probe.send(body=bytes(size), via=proxy, over=call)
+        call = probe.send(body=bytes(size), over=call)
         assert (call.status, call.json["reason"]) == (429, "queue_full")
 
 
@@ -100,7 +100,7 @@ def test_an_upload_that_has_waited_and_is_then_refused_gets_a_whole_429(probe):
 
 
 # Waitress has the whole body before it calls the app.
-@on(*without(CONCURRENT, "waitress"))
+@on(*without(WATCHFUL, "waitress"))
 def test_a_refusal_does_not_wait_for_a_body_that_never_comes(probe):
     probe.install(max_waiting=0)
     probe.hold()

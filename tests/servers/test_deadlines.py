@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.servers import until
 
-from .probe import CONCURRENT, MAIN, both_installs, on
+from .probe import CONCURRENT, MAIN, PROXIED, both_installs, on
 
 ODD_DEADLINES = [
     *(([text], 400) for text in ("", "abc", "nan", "inf", "1e999", "30s", "9" * 5000)),
@@ -35,7 +35,7 @@ def test_the_handler_sees_the_deadline_less_the_wait(probe, record_property):
     assert least <= int(seen["header"]) / 1000 <= 4.4
 
 
-@on(*CONCURRENT)
+@on(*CONCURRENT, *PROXIED)
 def test_a_request_that_expires_while_waiting_never_runs(probe):
     probe.install()
     holder = probe.hold(name="holder")
@@ -73,9 +73,9 @@ def test_odd_deadlines_get_their_documented_answers(probe):
 
 
 @on(*CONCURRENT)
-@pytest.mark.parametrize("path", ["/raise", "/bare/{}"], ids=["protect", "bare"])
-def test_our_errors_in_a_handler_become_answers(probe, path):
-    probe.install(2)
+@pytest.mark.parametrize(("install", "path"), [("protect", "/raise"), ("wrap", "/raise"), ("wrap", "/bare/{}")])
+def test_our_errors_in_a_handler_become_answers(probe, install, path):
+    probe.install(2, install=install)
     call = probe.send(path.format("overloaded"), error="overloaded", name="")
     assert (call.status, call.headers["retry-after"]) == (429, "7")
     assert probe.send(path.format("deadline"), error="deadline", name="").status == 504

@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.servers import ASGI, until
 
-from .probe import CONCURRENT, CONCURRENT_WSGI, both_installs, on
+from .probe import CONCURRENT, CONCURRENT_WSGI, PROXIED, WATCHFUL, both_installs, on
 
 
-@on(*CONCURRENT)
+@on(*CONCURRENT, *PROXIED)
 @both_installs
 def test_an_abandoned_stream_frees_its_slot(probe, install):
     probe.install(2, install=install)
@@ -30,6 +30,17 @@ def test_an_exception_frees_the_slot_and_reaches_the_server(probe, where):
     probe.assert_clean()
 
 
+@on("gunicorn-sync")
+@pytest.mark.parametrize("path", ["/endless", "/bare/before", "/bare/middle", "/bare/close", "/bare/silent"])
+def test_a_sync_worker_frees_its_slot_however_the_request_ends(probe, path):
+    probe.install()
+    call = probe.send(path, name="ended")
+    until(call.answered)
+    call.hang_up()
+    assert probe.send().status == 200
+    assert probe.figures()["admitted"] == 2
+
+
 @on(*CONCURRENT)
 def test_returning_without_an_answer_frees_the_slot(probe):
     probe.install(2)
@@ -38,7 +49,7 @@ def test_returning_without_an_answer_frees_the_slot(probe):
     probe.assert_clean()
 
 
-@on(*CONCURRENT, "gunicorn-gthread+unix", "uwsgi+unix")
+@on(*WATCHFUL, "gunicorn-gthread+unix", "uwsgi+unix", *PROXIED)
 @pytest.mark.parametrize("body", [b"", bytes(9000)], ids=["get", "post"])
 def test_a_waiter_that_hangs_up_leaves_and_never_runs(probe, body):
     probe.install()
@@ -52,7 +63,7 @@ def test_a_waiter_that_hangs_up_leaves_and_never_runs(probe, body):
     assert "gone" not in probe.names("start")
 
 
-@on(*CONCURRENT)
+@on(*WATCHFUL)
 def test_a_waiter_that_hangs_up_just_before_its_turn_never_runs(probe):
     probe.install()
     probe.hold()

@@ -6,12 +6,12 @@ from hashlib import sha256
 
 import pytest
 
-from tests.support.servers import until
+from tests.support.servers import ASGI, until
 
-from .probe import CONCURRENT, both_installs, on, without
+from .probe import WATCHFUL, both_installs, on, without
 
 # Waitress has the whole body before it calls the app.
-READ_AS_IT_COMES = without(CONCURRENT, "waitress")
+READ_AS_IT_COMES = without(WATCHFUL, "waitress")
 
 
 @on(*READ_AS_IT_COMES)
@@ -58,12 +58,28 @@ def test_a_steady_upload_may_outlast_the_stall_timeout(probe):
     assert call.json["digest"] == sha256(bytes(30 * 2000)).hexdigest()
 
 
-@on(*CONCURRENT)
+@on(*WATCHFUL)
 def test_a_reader_that_stops_loses_its_slot(probe):
     probe.install(options={"stall_timeout": 0.2})
     assert probe.send("/endless", name="stream").status == 200
     probe.until_logged("cut off a slow caller")
     probe.assert_clean()
+
+
+@on(*without(WATCHFUL, *ASGI))
+def test_a_reader_that_stops_loses_its_slot_when_the_app_calls_write(probe):
+    probe.install(install="plain", options={"stall_timeout": 0.2})
+    assert probe.send("/endless-write").status == 200
+    probe.until_logged("cut off a slow caller")
+    probe.assert_clean()
+
+
+@on("uvicorn", "hypercorn-trio", "gunicorn-gthread")
+def test_a_stream_that_is_read_may_outlast_the_stall_timeout(probe):
+    probe.install(options={"stall_timeout": 0.2})
+    call = probe.send("/endless", name="stream", pause=0.3)
+    assert call.response.read(3 * 8192) == bytes(3 * 8192)
+    assert "cut off" not in probe.log()
 
 
 @on("uvicorn", "hypercorn", "hypercorn-trio")
@@ -75,7 +91,7 @@ def test_a_caller_that_asks_again_without_reading_loses_its_slot(probe):
     probe.assert_clean()
 
 
-@on(*CONCURRENT)
+@on(*WATCHFUL)
 def test_a_reader_that_stops_in_a_file_loses_its_slot(probe):
     with open(probe.directory / "file", "wb") as file:
         file.truncate(64 * 2**20)

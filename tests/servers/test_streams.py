@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.servers import ASGI, WSGI
 
-from .probe import CONCURRENT, both_installs, on, without
+from .probe import CONCURRENT, PROXIED, both_installs, on, without
 
 
-@on(*CONCURRENT)
+@on(*CONCURRENT, *PROXIED)
 @both_installs
 def test_each_chunk_arrives_when_sent_and_the_stream_keeps_its_slot_and_ticket(probe, install):
     probe.install(install=install)

@@ -1,4 +1,4 @@
-"""Under WSGI, one thread always stays free to say no."""
+"""Threads are no hidden queue. Under WSGI, one always stays free to say no."""
 
 import pytest
 
@@ -43,3 +43,37 @@ def test_a_concurrency_out_of_reach_is_warned_of_once(probe, concurrency, warnin
     probe.install(concurrency)
     assert [probe.send().status for _ in range(3)] == [200] * 3
     assert probe.log().count("can never reach concurrency") == warnings
+
+
+def until_started(probe, runs):
+    until(lambda: len(probe.names("start")) == runs, explain=lambda: len(probe.names("start")))
+
+
+# AnyIO's pool never shrinks, so each test has a server of its own: other arguments start another.
+@on(("uvicorn", "--backlog", 1001), ("hypercorn-trio", "--backlog", 1001))
+def test_def_endpoints_fill_every_slot_and_leave_threads_for_the_health_check(probe):
+    probe.install(60, routes=["/thread"])
+    for _ in range(70):
+        probe.send("/thread", name="run")
+    until_started(probe, 60)
+    probe.until_gauges(waiting=10)
+    assert probe.send("/def-health").status == 200
+
+
+@on(("uvicorn", "--backlog", 1002))
+def test_def_endpoints_fill_the_slots_of_two_gates(probe):
+    probe.install(60, routes=["/thread"], install="two-gates")
+    for path in ["/thread", "/second"] * 60:
+        probe.send(path, name="run")
+    until_started(probe, 120)
+    assert probe.send("/def-health").status == 200
+
+
+@on(("uvicorn", "--backlog", 1003))
+def test_waiting_def_endpoints_fill_the_slots_that_configure_adds(probe):
+    probe.install(routes=["/thread"])
+    for _ in range(60):
+        probe.send("/thread", name="run")
+    probe.until_gauges(waiting=59)
+    probe.configure(concurrency=60)
+    until_started(probe, 60)

@@ -22,6 +22,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ASGI = ("uvicorn", "hypercorn", "hypercorn-trio", "granian")
 WSGI = ("gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "waitress", "uwsgi")
+# Neither gives the app a plain HTTP socket. The second speaks only to nginx.
+OTHER_WSGI = ("granian-wsgi", "uwsgi-native")
 # Only a failing test waits this long, in seconds. Lower it to see failures sooner.
 PATIENCE = float(os.environ.get("TIDEGATE_TEST_PATIENCE", 30))
 
@@ -105,6 +107,11 @@ class Server:
         options = {"timeout": PATIENCE, **options}
         return httpx.Client(base_url=self.url, transport=transport, trust_env=False, **options)
 
+    def listens(self):
+        with suppress(OSError), self.connect():
+            return True
+        return False
+
     def answers(self, path="/health"):
         """Whether a request gets an HTTP response, of any status."""
         with suppress(OSError), self.connect() as connection, connection.makefile("rb") as response:
@@ -130,12 +137,13 @@ class Server:
 
 
 def serve(name, app, *, workers=1, threads=8, preload=False, env=None, args=(), unix=False, cwd=ROOT):
-    """Run `module:app` under one of `ASGI` or `WSGI`. `threads` is for gunicorn-gthread, waitress and uwsgi."""
+    """Run `module:app` under one of the servers named above. `threads` is for the WSGI servers that have them."""
 
     def command(address, directory):
         return [*_command(name, address, workers, threads, preload), *args, *_app_argument(name, app)]
 
-    return launch(name, command, env=env, unix=unix, cwd=cwd)
+    ready = Server.listens if name == "uwsgi-native" else Server.answers
+    return launch(name, command, env=env, unix=unix, cwd=cwd, ready=ready)
 
 
 def nginx(upstream, directives=""):
@@ -143,7 +151,8 @@ def nginx(upstream, directives=""):
     target = f"unix:{upstream.address}" if upstream.unix else _host_and_port(upstream.address)
 
     def command(address, directory):
-        config = _NGINX.format(listen=_host_and_port(address), target=target, directives=directives)
+        passing = _UWSGI_PASS if upstream.name == "uwsgi-native" else "proxy_pass http://app; proxy_http_version 1.1;"
+        config = _NGINX.format(listen=_host_and_port(address), target=target, passing=passing, directives=directives)
         (directory / "nginx.conf").write_text(config)
         return [require("nginx"), "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
 
@@ -187,14 +196,15 @@ def _comes_up(server, ready):
 
 
 def _command(name, address, workers, threads, preload):
-    assert name in ASGI + WSGI, f"unknown server {name!r}"
+    assert name in ASGI + WSGI + OTHER_WSGI, f"unknown server {name!r}"
     program, _, kind = name.partition("-")
     assert not preload or program in ("gunicorn", "uwsgi"), f"{name} cannot preload"
     unix = isinstance(address, str)
     bind = f"unix:{address}" if unix else _host_and_port(address)
     if program in ("uvicorn", "granian"):
         where = ["--uds", address] if unix else ["--host", address[0], "--port", address[1]]
-        own = ["--no-access-log"] if program == "uvicorn" else ["--interface", "asgi"]
+        own = ["--no-access-log"] if program == "uvicorn" else ["--interface", kind or "asgi"]
+        own += ["--blocking-threads", threads] if kind == "wsgi" else []
         return [require(program), *where, "--workers", workers, *own]
     if program == "hypercorn":
         return [require(program), "--bind", bind, "--workers", workers, "--worker-class", kind or "asyncio"]
@@ -207,21 +217,32 @@ def _command(name, address, workers, threads, preload):
         assert workers == 1, "waitress has one process"
         where = f"--unix-socket={address}" if unix else f"--listen={bind}"
         return [require("waitress-serve"), where, f"--threads={threads}"]
+    protocol = "--socket" if kind == "native" else "--http-socket"
     return [
-        *(require(program), "--http-socket", bind.removeprefix("unix:"), "--virtualenv", sys.prefix),
+        *(require(program), protocol, bind.removeprefix("unix:"), "--virtualenv", sys.prefix),
         *("--master", "--processes", workers, "--threads", threads, *([] if preload else ["--lazy-apps"])),
         *("--need-app", "--die-on-term", "--disable-logging", "--buffer-size", 32768),
     ]
 
 
 def _app_argument(name, app):
-    return ["--module", app] if name == "uwsgi" else [app]
+    return ["--module", app] if name.startswith("uwsgi") else [app]
 
 
 def _host_and_port(address):
     return f"{address[0]}:{address[1]}"
 
 
+_UWSGI_PASS = """
+uwsgi_pass app;
+uwsgi_param REQUEST_METHOD $request_method;
+uwsgi_param PATH_INFO $document_uri;
+uwsgi_param QUERY_STRING $query_string;
+uwsgi_param CONTENT_LENGTH $content_length;
+uwsgi_param SERVER_PROTOCOL $server_protocol;
+uwsgi_param SERVER_NAME $server_name;
+uwsgi_param SERVER_PORT $server_port;
+"""
 _NGINX = """
 daemon off;
 master_process off;
@@ -239,8 +260,7 @@ http {{
     server {{
         listen {listen};
         location / {{
-            proxy_pass http://app;
-            proxy_http_version 1.1;
+            {passing}
             {directives}
         }}
     }}

@@ -1,37 +1,73 @@
 """Runs the app for a `cancellable` class: until it has answered, its deadline has passed or its caller has left."""
 
+from contextlib import suppress
+
+from .. import waking
 from ..errors import DeadlineExceeded
 from ..gate_ticket import GateTicket
-from .exchange import Exchange
+from .exchange import Exchange, ends_body
 from .listener import Listener
 from .types import App, Message, Scope
 
+# An app that listens for a hang-up has this long to stop by itself. Django, cancelled, leaves its view running.
+_GRACE = 0.05
+
 
 async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: Listener, ticket: GateTicket) -> None:
-    caller_left = False
+    caller_left = told = spared = False
+    alarm = waking.async_alarm()
 
     def hang_up() -> None:
         nonlocal caller_left
         caller_left = True
-        if not timer.expired():
+        call_off()
+        alarm.ring()
+
+    def call_off() -> None:
+        nonlocal told
+        listener.on_hang_up = None
+        ticket.call_off()
+        told = exchange.uploaded and listener.tell_of_hang_up()
+
+    async def cancel_when_due() -> None:
+        with suppress(TimeoutError):
+            async with ticket._timeout(ticket.remaining()):
+                while not caller_left:
+                    await alarm.sleep(3600)
+        if not caller_left:
+            call_off()
+        if told:
+            await waking.async_alarm().sleep(_GRACE)
+        if not spared:
             timer.reschedule(0)
 
+    def spare() -> None:
+        nonlocal spared
+        spared, listener.on_hang_up = True, None
+        stop_watching()
+
     async def send(message: Message) -> None:
-        if message["type"] != "http.response.start" and not message.get("more_body") and not timer.expired():
+        if told:
+            raise BrokenPipeError("the run was cancelled")
+        if ends_body(message) and not timer.expired():
             # What follows the answer, such as a background task, was not promised to be safe to cancel.
-            listener.on_hang_up = None
+            spare()
             timer.reschedule(None)
         await exchange.send(message)
 
     try:
-        async with ticket._timeout(ticket.remaining()) as timer:
+        async with waking.timeout(None) as timer:
             listener.on_hang_up = hang_up
-            await app(scope, exchange.receive, send)
-    except TimeoutError:
-        if not timer.expired():
+            stop_watching = waking.spawn(cancel_when_due)
+            try:
+                await app(scope, exchange.receive, send)
+            finally:
+                spare()
+    except Exception as error:
+        if not told and not (isinstance(error, TimeoutError) and timer.expired()):
             raise
-        ticket.call_off()
-        if not (caller_left and exchange.status):
-            raise DeadlineExceeded("the run was cancelled") from None
-    finally:
-        listener.on_hang_up = None
+    else:
+        if not told:
+            return
+    if not (caller_left and exchange.status):
+        raise DeadlineExceeded("the run was cancelled")

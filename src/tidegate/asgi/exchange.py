@@ -10,7 +10,7 @@ from .. import waking
 from ..errors import DeadlineExceeded, Overloaded
 from ..gate_ticket import GateTicket
 from ..waking import running_loop
-from ..wire import answers
+from ..wire import answers, error_pages
 from ..wire.answers import Answer
 from ..wire.door import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Door
 from . import eager
@@ -18,6 +18,8 @@ from .listener import Listener
 from .types import Message, Receive, Scope, Send
 
 _DONE = object()
+# Early hints and pushes are neither a response's start nor its body.
+_BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 
 
 class Exchange:
@@ -32,7 +34,7 @@ class Exchange:
         self.stalled = False  # the caller was too slow, and has been cut off
         self.replacement: Answer | None = None  # what to say in place of the 500 that the app tried to send
         self._asyncio = running_loop() is not None
-        self._uploaded = False
+        self.uploaded = False
         self._upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
         self._sent = 0
         self._last_chunk = 0
@@ -45,28 +47,29 @@ class Exchange:
     async def receive(self) -> Message:
         if self.stalled:
             return {"type": "http.disconnect"}
-        if self._uploaded:
+        if self.uploaded:
             return await self._source()
         message: Message
         message, rest = eager.begin(self._source(), self._asyncio)
         if rest is not None:
             message = await self._receive_slowly(rest)
         if not message.get("more_body"):
-            self._uploaded = True
+            self.uploaded = True
         elif self._upload_debt:
             self._upload_debt = max(0.0, self._upload_debt - len(message.get("body", b"")) / UPLOAD_RATE)
         return message
 
     async def send(self, message: Message) -> None:
-        last = False
-        if message["type"] == "http.response.start":
+        kind = message["type"]
+        if kind == "http.response.start":
+            last = False
             status = message["status"]
             if status >= 400:
                 self.replacement = self._in_place_of(status)
                 if self.replacement:
                     return
                 # An error handler is answering for us.
-                if not self._uploaded and isinstance(sys.exception(), Overloaded | DeadlineExceeded):
+                if not self.uploaded and isinstance(sys.exception(), Overloaded | DeadlineExceeded):
                     await self._drain()
             self.status = status
         elif self.replacement:
@@ -74,7 +77,7 @@ class Exchange:
         elif self.stalled:
             raise BrokenPipeError("the caller was too slow")
         else:
-            last = not message.get("more_body")
+            last = kind in _BODIES and not message.get("more_body")  # `ends_body`, without the cost of a call
         # Even the headers can block, behind an earlier response that the caller has not read.
         sending = self._sink(message)
         if self._asyncio and type(sending) is CoroutineType:
@@ -93,7 +96,7 @@ class Exchange:
     async def answer(self, answer: Answer) -> None:
         """Respond in the app's place."""
         headers = answer.headers
-        if not self._uploaded and not await self._drain() and self._scope.get("http_version", "1.1") < "2":
+        if not self.uploaded and not await self._drain() and self._scope.get("http_version", "1.1") < "2":
             headers = [*headers, (b"connection", b"close")]
         self.stalled, self.replacement = False, None
         with suppress(OSError):  # the caller has gone
@@ -103,13 +106,10 @@ class Exchange:
     def _in_place_of(self, status: int) -> Answer | None:
         """A mounted or wrapped app makes its own error page for our exceptions before we can catch them."""
         ticket = self.ticket
-        class_name = ticket.route.lane.name if ticket else None
+        assert ticket is not None
         if self.stalled:
-            return answers.upload_stalled(class_name)
-        if status != 500:
-            return None
-        answer = answers.for_error(sys.exception(), self._door.status_code, class_name)
-        return answers.ceiling_reached(class_name) if not sys.exception() and ticket and ticket._cut else answer
+            return answers.upload_stalled(ticket.route.lane.name)
+        return error_pages.in_place_of_500(ticket, self._door.status_code) if status == 500 else None
 
     async def _receive_slowly(self, rest: Awaitable[Message]) -> Message:
         while True:
@@ -129,7 +129,7 @@ class Exchange:
     async def _send_slowly(self, rest: Awaitable[None], message: Message, last: bool) -> None:
         size = len(message.get("body", b""))
         # Hypercorn's last send hangs while much of the body is unread.
-        unread = last and not self._uploaded and self._has_body()
+        unread = last and not self.uploaded and self._has_body()
         stop_reading = waking.spawn(self._discard_quietly) if unread else None
         try:
             async with waking.timeout(self._door.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
@@ -144,20 +144,20 @@ class Exchange:
     async def _drain(self) -> bool:
         """Drop the unread body, within bounds, and say whether all of it is gone."""
         if not self._has_body():
-            self._uploaded = True
+            self.uploaded = True
         elif not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"]):
             with suppress(TimeoutError):
                 _, rest = eager.begin(self._discard(DRAIN_BYTES), self._asyncio)
                 if rest is not None:
                     async with waking.timeout(DRAIN_SECONDS):
                         await rest
-        return self._uploaded
+        return self.uploaded
 
     async def _discard(self, most: float) -> None:
-        while most > 0 and not self._uploaded:
+        while most > 0 and not self.uploaded:
             message = await self._source()
             most -= len(message.get("body", b"")) or 1
-            self._uploaded = not message.get("more_body")
+            self.uploaded = not message.get("more_body")
 
     async def _discard_quietly(self) -> None:
         with suppress(Exception):
@@ -168,6 +168,10 @@ class Exchange:
             if name in (b"content-length", b"transfer-encoding"):
                 return bool(value != b"0")
         return bool(self._scope.get("http_version", "1.1") >= "2" and self._scope["method"] not in ("GET", "HEAD"))
+
+
+def ends_body(message: Message) -> bool:
+    return message["type"] in _BODIES and not message.get("more_body")
 
 
 async def _in_own_task(sending: Awaitable[None]) -> None:

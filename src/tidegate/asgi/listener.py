@@ -69,6 +69,12 @@ class Listener:
         self._account(-self._size)
         self._closed = True
 
+    def tell_of_hang_up(self) -> bool:
+        """If the app waits for a message, say that its caller has left. Returns whether it does."""
+        if self._alarms and not self._kept:
+            self._keep({"type": "http.disconnect"})
+        return bool(self._alarms)
+
     async def receive(self) -> Message:
         while self._reading and not self._kept:
             alarm = waking.async_alarm()
@@ -100,9 +106,7 @@ class Listener:
                 message = await self._source()
                 if self._closed:
                     break
-                self._kept.append(message)
-                self._account(_size(message))
-                self._ring()
+                self._keep(message)
                 if message["type"] == "http.disconnect":
                     self._hang_up()
                 if whole or message["type"] != "http.request":
@@ -113,6 +117,11 @@ class Listener:
         finally:
             self._reading = False
             self._ring()
+
+    def _keep(self, message: Message) -> None:
+        self._kept.append(message)
+        self._account(_size(message))
+        self._ring()
 
     def _ring(self) -> None:
         for alarm in self._alarms:

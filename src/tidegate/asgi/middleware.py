@@ -1,6 +1,5 @@
 """Takes each HTTP request through the gate."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from math import inf
@@ -12,16 +11,16 @@ from ..gate_ticket import GateTicket
 from ..policy.flows import REFUSED, STARTED, Route
 from ..shed_log import logger
 from ..ticket import CURRENT
-from ..wire import answers
+from ..wire import answers, error_pages
 from ..wire.door import Door, Options, Page
 from ..wire.headers import BadHeader
 from ..wire.view import RequestView
 from .cancelling import run_cancellable
 from .exchange import Exchange
+from .threads import make_room
 from .types import App, Receive, Scope, Send
 
 _DEADLINE = b"x-deadline-ms"
-_ANYIO_THREADS = 40
 
 
 class GateMiddleware:
@@ -34,6 +33,7 @@ class GateMiddleware:
         self._readers = {name.encode(): read for name, read in self._door.readers.items()}
         self._wanted = frozenset({*self._readers, _DEADLINE})
         self._prepared_for: object = None
+        error_pages.listen()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -80,6 +80,8 @@ class GateMiddleware:
                 if ticket.state != REFUSED:
                     listener = exchange.listen(ticket)
                     await engine.wait(ticket)
+                    if self._prepared_for is not engine.settings:
+                        self._prepare()
                 if ticket.state == REFUSED:
                     engine.report(ticket)
                     return await exchange.answer(answers.for_ticket(ticket, door.status_code))
@@ -129,7 +131,7 @@ class GateMiddleware:
             query = scope.get("query_string", b"").decode("latin-1")
             render = partial(self._door.page, page, query, dict(scope["headers"]).get(b"accept", b"").decode("latin-1"))
             # Other collectors may wait for anything, and a question about one request for Redis.
-            may_block = page is Page.METRICS or ("id=" in query and self._engine.store.remote)
+            may_block = page is Page.METRICS or (query != "" and self._engine.store.remote)
             answer = await waking.in_thread(render) if may_block else render()
             return await Exchange(self._door, scope, receive, send).answer(answer)
         if page is None:
@@ -141,12 +143,7 @@ class GateMiddleware:
         if door.settings is not self._engine.settings:
             door.follow_settings()
         self._prepared_for = door.settings
-        if "anyio" in sys.modules:
-            from anyio.to_thread import current_default_thread_limiter
-
-            # `def` endpoints run on AnyIO's threads, which would be a second queue that nobody can see.
-            threads = current_default_thread_limiter()
-            threads.total_tokens = max(threads.total_tokens, _ANYIO_THREADS + door.settings.concurrency)
+        make_room(self._engine)
 
 
 def _read_headers(scope: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

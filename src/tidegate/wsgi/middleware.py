@@ -13,7 +13,7 @@ from ..policy.flows import REFUSED, STARTED, Route
 from ..settings import count
 from ..shed_log import logger
 from ..ticket import CURRENT
-from ..wire import answers
+from ..wire import answers, error_pages
 from ..wire.answers import Answer
 from ..wire.door import Door, Options, Page
 from ..wire.headers import BadHeader
@@ -44,6 +44,7 @@ class GateMiddleware:
         self._given_threads = None if threads is None else count("threads", threads, least=1)
         self._threads = 0.0
         self._readers = [(_environ_key(name), read) for name, read in self._door.readers.items()]
+        error_pages.listen()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         run = Run(self._door, environ, start_response)

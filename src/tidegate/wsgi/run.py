@@ -13,7 +13,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ..gate_ticket import GateTicket
 from ..shed_log import logger
-from ..wire import answers
+from ..wire import answers, error_pages
 from ..wire.answers import Answer
 from ..wire.door import DOWNLOAD_RATE, Door
 from . import connection, watchdog
@@ -73,7 +73,7 @@ class Run:
             return self.answer(self._replacement)
         if self.ticket is None:
             return self._then_close(body) if self.stalled else body
-        if self.computed or type(body) is list:
+        if self.computed or type(body) is list or type(body) is tuple:
             self._complete = True
             self.end()
             return self._then_close(body) if self.stalled else body
@@ -94,13 +94,13 @@ class Run:
             self.close()
 
     def _chunks(self) -> Iterator[bytes]:
-        run, stall_seconds = self.context.run, self._door.stall_seconds
+        run = self.context.run
         sent = False
         try:
             chunks = run(iter, self._body)
             while (chunk := run(next, chunks, None)) is not None and not self._replacement:
                 sent = True
-                self._cut_off_at = monotonic() + stall_seconds + len(chunk) / DOWNLOAD_RATE
+                self._allow_time_for(chunk)
                 yield chunk
                 self._cut_off_at = inf
                 if (ticket := self.ticket) and ticket.route.lane.cancellable:
@@ -115,10 +115,10 @@ class Run:
                 if isinstance(self.socket, int):  # uwsgi does not frame a stream
                     connection.reset_on_close(self.socket)
                 raise
-            yield from self.answer(answer)
+            yield from self._respond(answer)
             return
         if self._replacement:
-            yield from self.answer(self._replacement)
+            yield from self._respond(self._replacement)
         else:
             self._complete = True
 
@@ -150,14 +150,17 @@ class Run:
 
     def answer(self, answer: Answer) -> Iterable[bytes]:
         """Respond in the app's place."""
+        body = self._respond(answer)
+        return self._then_close(body) if self.stalled else body
+
+    def _respond(self, answer: Answer) -> list[bytes]:
         self.drain()
         status = f"{answer.status} {HTTPStatus(answer.status).phrase}"
         if self._status:
             self._start_response(status, answer.text_headers(), sys.exc_info())
         else:
             self._start_response(status, answer.text_headers())
-        body = [] if self._environ["REQUEST_METHOD"] == "HEAD" else [answer.body]
-        return self._then_close(body) if self.stalled else body
+        return [] if self._environ["REQUEST_METHOD"] == "HEAD" else [answer.body]
 
     def answer_to(self, error: BaseException) -> Answer | None:
         """The answer to an exception from the app, if the gate is its cause."""
@@ -190,12 +193,24 @@ class Run:
         if status >= "4" and (ticket := self.ticket) and not self._status and not self.computed:
             if self.stalled:
                 self._replacement = answers.upload_stalled(ticket.route.lane.name)
-            elif ticket._cut and status.startswith("500"):
-                self._replacement = answers.ceiling_reached(ticket.route.lane.name)
+            elif status.startswith("500"):
+                self._replacement = error_pages.in_place_of_500(ticket, self._door.status_code)
             if self._replacement:
                 return len
         self._status = status
-        return self._start_response(status, headers, exc_info) if exc_info else self._start_response(status, headers)
+        start = self._start_response
+        self._servers_write = start(status, headers, exc_info) if exc_info else start(status, headers)
+        return self._write
+
+    def _write(self, chunk: bytes) -> None:
+        self._allow_time_for(chunk)
+        try:
+            self._servers_write(chunk)
+        finally:
+            self._cut_off_at = inf
+
+    def _allow_time_for(self, chunk: bytes) -> None:
+        self._cut_off_at = monotonic() + self._door.stall_seconds + len(chunk) / DOWNLOAD_RATE
 
     def _lend_file(self, body: Any) -> Iterable[bytes]:
         """Keep the server's own file wrapper, or it could not use sendfile."""
@@ -210,9 +225,8 @@ class Run:
 
     def _then_close(self, body: Iterable[bytes]) -> Iterable[bytes]:
         """`body`, for a request whose slot is free already but which still needs our `close()`."""
-        from werkzeug.wsgi import ClosingIterator
-
-        return ClosingIterator(body, self.close)
+        self._body, self._close_body, self._replacement = body, getattr(body, "close", None), None
+        return self
 
     def _close(self) -> None:
         self._cut_off_at = inf

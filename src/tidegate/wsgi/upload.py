@@ -33,11 +33,28 @@ class Upload:
     def readline(self, size: int | None = -1) -> bytes:
         return self._gather(self._stream.readline, size, b"\n")
 
-    def readlines(self, hint: int = -1) -> list[bytes]:
-        return list(self)
+    def readlines(self, hint: int | None = -1) -> list[bytes]:
+        lines, size = [], 0
+        for line in self:
+            lines.append(line)
+            size += len(line)
+            if hint and 0 < hint <= size:
+                break
+        return lines
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self.readline, b"")
+        return self
+
+    def __next__(self) -> bytes:
+        if line := self.readline():
+            return line
+        raise StopIteration
+
+    def __getattr__(self, name: str) -> Any:
+        """A server's own extras, such as uwsgi's `seek`, but no way to read untimed."""
+        if name.startswith(("read", "_")):
+            raise AttributeError(name)
+        return getattr(self._stream, name)
 
     def _gather(self, read: Callable[[int], bytes], size: int | None, end: bytes) -> bytes:
         left = inf if size is None or size < 0 else size

@@ -1,1 +1,1 @@
-"""Two apps with the same endpoints, which the servers run and the tests steer."""
+"""The apps that the servers run and the tests steer."""

@@ -10,9 +10,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, JSONResponse, StreamingResponse
 from starlette.routing import Mount
 
-from tidegate import current_ticket, protect
+from tidegate import Gate, current_ticket, protect
 from tidegate.asgi import GateMiddleware
 
+from . import plain_asgi
 from .stage import COMPLETION, ERRORS, TICK, Stage, report
 
 METHODS = ["GET", "HEAD", "POST"]
@@ -46,7 +47,12 @@ def build_fastapi(stage):
         with stage.running("completion"):
             return COMPLETION
 
+    @api.get("/def-health")
+    def def_health():
+        pass
+
     @api.get("/thread")
+    @api.get("/second")
     def thread(name: str):
         with stage.running(name):
             stage.hold(name)
@@ -135,8 +141,15 @@ def build_bare(stage):
 
 
 def build(stage):
-    api = build_fastapi(stage)
-    if stage.install == "protect":
+    if stage.install == "django":
+        from .django_site import build_django
+
+        api = build_django(stage, "asgi")
+    else:
+        api = plain_asgi.build(stage) if stage.install == "plain" else build_fastapi(stage)
+    if stage.install == "two-gates":
+        protect(api, Gate(stage.gate.snapshot().concurrency, name="second", routes=["/second"], store="memory://"))
+    if stage.install in ("protect", "two-gates"):
         protect(api, stage.gate, **stage.options)
     else:
         api = GateMiddleware(api, gate=stage.gate, **stage.options)
@@ -147,11 +160,15 @@ class Switchboard:
     async def __call__(self, scope, receive, send):
         if scope["type"] == "lifespan":
             return await Starlette()(scope, receive, send)
+        if scope["type"] == "websocket":
+            return await self.app(scope, receive, send)
         request = Request(scope, receive)
         _, control, what = scope["path"].partition("/control/")
         if control and what == "install":
             self.stage = Stage(**await request.json())
             self.app, self.bare = build(self.stage), build_bare(self.stage)
+        if control and what == "configure":
+            self.stage.gate.configure(**await request.json())
         if control or not hasattr(self, "stage"):
             return await JSONResponse(self.stage.figures(what) if control else None)(scope, receive, send)
         stage, app = self.stage, self.bare if scope["path"].startswith("/bare/") else self.app

@@ -3,14 +3,19 @@
 import json
 import os
 import time
+import warnings
+from wsgiref.validate import WSGIWarning as ValidatorWarning
+from wsgiref.validate import validator
 
 from flask import Blueprint, Flask, Response, request, send_file
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.middleware.lint import HTTPWarning, LintMiddleware, WSGIWarning
 from werkzeug.wrappers import Request
 
 from tidegate import current_ticket, protect
 from tidegate.wsgi import GateMiddleware
 
+from . import plain_wsgi
 from .stage import COMPLETION, ERRORS, TICK, Stage, report
 
 METHODS = ["GET", "POST"]
@@ -152,10 +157,23 @@ def build_bare(stage):
     return GateMiddleware(bare, gate=stage.gate, **stage.options)
 
 
+def linted(app):
+    return validator(LintMiddleware(app))
+
+
 def build(stage):
-    api = build_flask(stage)
+    if stage.install == "django":
+        from .django_site import build_django
+
+        api = build_django(stage, "wsgi")
+    else:
+        api = plain_wsgi.build(stage) if stage.install in ("plain", "linted") else build_flask(stage)
     if stage.install == "protect":
         protect(api, stage.gate, **stage.options)
+    elif stage.install == "linted":
+        for category in (WSGIWarning, HTTPWarning, ValidatorWarning):
+            warnings.simplefilter("always", category)
+        api = linted(GateMiddleware(linted(api), gate=stage.gate, **stage.options))
     else:
         api = GateMiddleware(api, gate=stage.gate, **stage.options)
     return DispatcherMiddleware(Response(status=404), {stage.prefix: api}) if stage.prefix else api
