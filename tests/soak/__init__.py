@@ -1,0 +1,1 @@
+"""A long flood, in process."""
