@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.servers import ASGI, until
 
-from .probe import CONCURRENT, MAIN, PROXIED, WATCHFUL, both_installs, on, without
+from .probe import CONCURRENT, MAIN, PROXIED, both_installs, on, without
 
 MB = 2**20
 
@@ -100,7 +100,7 @@ def test_an_upload_that_has_waited_and_is_then_refused_gets_a_whole_429(probe):
 
 
 # Waitress has the whole body before it calls the app.
-@on(*without(WATCHFUL, "waitress"))
+@on(*without(CONCURRENT, "waitress"))
 def test_a_refusal_does_not_wait_for_a_body_that_never_comes(probe):
     probe.install(max_waiting=0)
     probe.hold()
@@ -108,7 +108,7 @@ def test_a_refusal_does_not_wait_for_a_body_that_never_comes(probe):
     assert (call.status, call.json["reason"]) == (429, "queue_full")
 
 
-@on("uvicorn", "granian", "uwsgi")
+@on("uvicorn", "granian", "granian-wsgi", "uwsgi")
 def test_a_refusal_does_not_ask_for_the_body(probe):
     probe.install(max_waiting=0)
     probe.hold()

@@ -55,6 +55,19 @@ def test_a_refused_upload_gets_a_whole_429_and_the_connection_works(probe, h2, s
 
 
 @on(*HTTP2)
+def test_an_upload_that_goes_on_after_its_refusal_spares_the_other_streams(probe, h2):
+    probe.install(max_waiting=0)
+    neighbour = h2.send(name="neighbour", held=1)
+    probe.until_event("start", "neighbour")
+    refused = h2.send(body=b"")
+    assert h2.status(refused) == 429
+    h2.upload(refused, bytes(100_000))
+    assert h2.json(refused)["reason"] == "queue_full"
+    probe.release()
+    assert h2.status(neighbour) == 200
+
+
+@on(*HTTP2)
 def test_a_stream_that_is_reset_frees_its_slot(probe, h2):
     probe.install()
     stream = h2.send("/endless", name="stream", pause=0.05)
@@ -73,8 +86,17 @@ def test_a_reset_cancels_a_cancellable_run(probe, h2):
     probe.assert_clean()
 
 
-@on(*HTTP2)
+@on(*HYPERCORN)
 def test_a_reader_that_grants_no_window_loses_its_slot(probe, h2):
+    (probe.directory / "file").write_bytes(bytes(2**16 + 1000))
+    probe.install(options={"stall_timeout": 0.2})
+    h2.send("/file")
+    probe.until_logged("cut off a slow caller")
+    probe.assert_clean()
+
+
+@on("granian")
+def test_an_endless_stream_that_gets_no_window_loses_its_slot(probe, h2):
     probe.install(options={"stall_timeout": 0.2})
     h2.send("/endless", name="stream")
     probe.until_logged("cut off a slow caller")

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.servers import require
 
-from .probe import CONCURRENT, MAIN, on
+from .probe import MAIN, WATCHFUL, on
 
 
 def scrape_after_mixed_traffic(probe):
@@ -27,7 +27,7 @@ def scrape_after_mixed_traffic(probe):
     return probe.send("/metrics").body.decode()
 
 
-@on(*CONCURRENT)
+@on(*WATCHFUL)
 def test_every_request_is_counted_exactly_once(probe):
     totals = Counter()
     for family in text_string_to_metric_families(scrape_after_mixed_traffic(probe)):

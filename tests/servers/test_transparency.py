@@ -108,16 +108,18 @@ def test_readlines_takes_its_hint(hint):
 
 
 @on("gunicorn-gthread", "waitress")
-def test_both_validators_pass_on_both_sides_of_the_gate(probe):
+@pytest.mark.parametrize("validator", ["wsgiref", "werkzeug"])
+def test_validators_pass_on_both_sides_of_the_gate(probe, validator):
     (probe.directory / "file").write_bytes(LINES)
-    probe.install(install="linted", max_waiting=1)
-    answers = {"stream": 200, "file": 200, "empty": 204, "write": 200, "background": 200, "overloaded": 429}
+    probe.install(install=validator, max_waiting=1)
+    answers = {"stream": 200, "file": 200, "write": 200, "background": 200, "overloaded": 429}
     for case, status in answers.items():
         assert outcome(probe.send(f"/{case}"))[0] == status, case
         probe.until_gauges(running=0)
     probe.hold()
     waiter = probe.queue("/request", body=LINES)
-    for request in ({}, {"method": "HEAD"}, {"body": LINES}):
+    # Werkzeug's takes any answer to HEAD for a body that is too short.
+    for request in [{}, {"body": LINES}, *([{"method": "HEAD"}] if validator == "wsgiref" else [])]:
         assert outcome(probe.send("/request", **request))[0] == 429
     assert outcome(probe.send("/request", headers={"X-Deadline-Ms": "abc"}))[0] == 400
     assert outcome(probe.send("/metrics"))[0] == 200

@@ -95,13 +95,21 @@ class Exchange:
 
     async def answer(self, answer: Answer) -> None:
         """Respond in the app's place."""
-        headers = answer.headers
-        if not self.uploaded and not await self._drain() and self._scope.get("http_version", "1.1") < "2":
-            headers = [*headers, (b"connection", b"close")]
+        headers, body, linger = answer.headers, answer.body, False
+        if not self.uploaded and not await self._drain():
+            if self._scope.get("http_version", "1.1") < "2":
+                headers = [*headers, (b"connection", b"close")]
+            else:
+                linger = self._body_is_coming()
         self.stalled, self.replacement = False, None
         with suppress(OSError):  # the caller has gone
             await self._sink({"type": "http.response.start", "status": answer.status, "headers": headers})
-            await self.send({"type": "http.response.body", "body": answer.body})
+            if linger:
+                # Data for a stream that has ended makes hypercorn drop the connection, with all its other streams.
+                await self.send({"type": "http.response.body", "body": body, "more_body": True})
+                await self._drain(self._door.stall_seconds)
+                body = b""
+            await self.send({"type": "http.response.body", "body": body})
 
     def _in_place_of(self, status: int) -> Answer | None:
         """A mounted or wrapped app makes its own error page for our exceptions before we can catch them."""
@@ -141,15 +149,15 @@ class Exchange:
             if stop_reading:
                 stop_reading()
 
-    async def _drain(self) -> bool:
+    async def _drain(self, seconds: float = DRAIN_SECONDS) -> bool:
         """Drop the unread body, within bounds, and say whether all of it is gone."""
         if not self._has_body():
             self.uploaded = True
-        elif not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"]):
+        elif self._body_is_coming():
             with suppress(TimeoutError):
                 _, rest = eager.begin(self._discard(DRAIN_BYTES), self._asyncio)
                 if rest is not None:
-                    async with waking.timeout(DRAIN_SECONDS):
+                    async with waking.timeout(seconds):
                         await rest
         return self.uploaded
 
@@ -162,6 +170,9 @@ class Exchange:
     async def _discard_quietly(self) -> None:
         with suppress(Exception):
             await self._discard(DRAIN_BYTES)
+
+    def _body_is_coming(self) -> bool:
+        return not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"])
 
     def _has_body(self) -> bool:
         for name, value in self._scope["headers"]:

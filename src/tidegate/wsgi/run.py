@@ -78,7 +78,7 @@ class Run:
             self.end()
             return self._then_close(body) if self.stalled else body
         self._close_body = getattr(body, "close", None)
-        if hasattr(body, "filelike") or hasattr(body, "fileno"):
+        if type(body) is self._environ.get("wsgi.file_wrapper") or hasattr(body, "filelike") or hasattr(body, "fileno"):
             return self._lend_file(body)
         self._body = body
         return self
@@ -145,7 +145,7 @@ class Run:
 
     def drain(self) -> None:
         """Drop the unread body, which could cost the caller its answer."""
-        if self.socket is not None and not self.stalled:
+        if not self.stalled:
             self.stalled = drain(self.socket, self._environ)
 
     def answer(self, answer: Answer) -> Iterable[bytes]:

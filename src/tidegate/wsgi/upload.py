@@ -8,9 +8,15 @@ from time import monotonic
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
+from .. import native
+from ..waking import ThreadAlarm
 from ..wire.door import DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE
 from . import watchdog
 from .connection import Connection, cut_off
+
+# The refused bodies that extra threads are reading.
+_read_aside: set[ThreadAlarm] = set()
+_MOST_ASIDE = 32
 
 
 class Upload:
@@ -100,19 +106,42 @@ class _Draining:
             cut_off(self._connection, socket.SHUT_RD)
 
 
-def drain(connection: Connection, environ: WSGIEnvironment) -> bool:
+def drain(connection: Connection | None, environ: WSGIEnvironment) -> bool:
     """Drop a refused request's body, within bounds, and say whether it had to be cut off."""
     # Gunicorn has already told a caller who expects it to go on.
     if not has_body(environ) or ("HTTP_EXPECT" in environ and "gunicorn.socket" not in environ):
         return False
+    if connection is None:
+        # Other servers' streams may block at the body's end.
+        if environ.get("SERVER_SOFTWARE") == "Granian":
+            _drain_aside(environ["wsgi.input"])
+        return False
     draining = _Draining(connection)
     watchdog.watch(draining)
     try:
-        # Each server has its own exceptions for a broken body.
-        with suppress(Exception):
-            left = DRAIN_BYTES
-            while left > 0 and monotonic() < draining.until and (piece := environ["wsgi.input"].read(2**16)):
-                left -= len(piece)
+        _discard(environ["wsgi.input"], draining.until)
     finally:
         del watchdog.watched[id(draining)]
     return draining.stalled
+
+
+def _drain_aside(stream: Any) -> None:
+    """Without a socket nothing can end a blocked read, so it must not be one of the server's threads that reads."""
+
+    def read() -> None:
+        _discard(stream, monotonic() + DRAIN_SECONDS)
+        _read_aside.discard(done)
+        done.ring()
+
+    if len(_read_aside) < _MOST_ASIDE:
+        _read_aside.add(done := ThreadAlarm())
+        native.start_thread(read)
+        done.sleep(DRAIN_SECONDS)
+
+
+def _discard(stream: Any, until: float) -> None:
+    # Each server has its own exceptions for a broken body.
+    with suppress(Exception):
+        left = DRAIN_BYTES
+        while left > 0 and monotonic() < until and (piece := stream.read(2**16)):
+            left -= len(piece)

@@ -19,6 +19,7 @@ from . import plain_wsgi
 from .stage import COMPLETION, ERRORS, TICK, Stage, report
 
 METHODS = ["GET", "POST"]
+VALIDATORS = {"wsgiref": validator, "werkzeug": LintMiddleware}
 
 
 def build_flask(stage):
@@ -157,23 +158,19 @@ def build_bare(stage):
     return GateMiddleware(bare, gate=stage.gate, **stage.options)
 
 
-def linted(app):
-    return validator(LintMiddleware(app))
-
-
 def build(stage):
     if stage.install == "django":
         from .django_site import build_django
 
         api = build_django(stage, "wsgi")
     else:
-        api = plain_wsgi.build(stage) if stage.install in ("plain", "linted") else build_flask(stage)
+        api = plain_wsgi.build(stage) if stage.install in ("plain", *VALIDATORS) else build_flask(stage)
     if stage.install == "protect":
         protect(api, stage.gate, **stage.options)
-    elif stage.install == "linted":
+    elif validated := VALIDATORS.get(stage.install):
         for category in (WSGIWarning, HTTPWarning, ValidatorWarning):
             warnings.simplefilter("always", category)
-        api = linted(GateMiddleware(linted(api), gate=stage.gate, **stage.options))
+        api = validated(GateMiddleware(validated(api), gate=stage.gate, **stage.options))
     else:
         api = GateMiddleware(api, gate=stage.gate, **stage.options)
     return DispatcherMiddleware(Response(status=404), {stage.prefix: api}) if stage.prefix else api
