@@ -23,6 +23,10 @@ _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.respo
 
 
 class Exchange:
+    _upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
+    _sent = 0
+    _last_chunk = 0
+
     def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send) -> None:
         self._door = door
         self._scope = scope
@@ -35,9 +39,6 @@ class Exchange:
         self.replacement: Answer | None = None  # what to say in place of the 500 that the app tried to send
         self._asyncio = running_loop() is not None
         self.uploaded = False
-        self._upload_debt = 0.0  # seconds spent waiting for the body that its bytes have not paid for
-        self._sent = 0
-        self._last_chunk = 0
 
     def listen(self, ticket: GateTicket) -> Listener:
         listener = Listener(self._source, self._door.engine, ticket)

@@ -38,20 +38,20 @@ activity = _Activity()
 class Run:
     """The response that the server iterates and closes. Closing it frees the slot."""
 
+    upload: Upload | None = None
     _body: Iterable[bytes] = ()
     _close_body: Callable[[], object] | None = None
     _is_file = False
+    _complete = False
     _cut_off_at = inf
 
     def __init__(self, door: Door, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self.ticket: GateTicket | None = None
         self.socket: connection.Connection | None = None
-        self.upload: Upload | None = None
         self.computed = False  # the body is in memory, and no work is left for iteration or `close()`
         self.stalled = False  # the request's body came too slowly, and has been cut off
         self._status = ""
         self._replacement: Answer | None = None
-        self._complete = False
         self._door = door
         self._environ = environ
         self._start_response = start_response
