@@ -20,7 +20,7 @@ from queue import Queue
 from random import Random
 from typing import NamedTuple
 
-from tidegate import DeadlineExceeded, Gate, RequestClass, asgi, current_ticket, metrics, wsgi
+from tidegate import DeadlineExceeded, Gate, RequestClass, asgi, current_ticket, metrics, positions, wsgi
 
 CONCURRENCY = 16
 TURNS_A_RUN = 16
@@ -190,6 +190,9 @@ class Flood:
     def sample(self):
         """In mid-flood, because some leaks would clear when the gate falls idle."""
         series = metrics.scrape().count(b"\ntidegate_")
+        # This cache is bounded, but fills too slowly to count as warm-up.
+        assert positions._heading.cache_info().maxsize
+        positions._heading.cache_clear()
         gc.collect()
         self.samples.append({"blocks": sys.getallocatedblocks(), "resident": memory()[1], "series": series})
 
