@@ -1,6 +1,7 @@
 """A test's handle on a running probe app."""
 
 import json
+import os
 import select
 from contextlib import suppress
 from functools import cached_property
@@ -105,8 +106,8 @@ class Probe:
         `install` picks the app and the way in, as in each app's `build`.
         """
         gate = {"concurrency": concurrency, "max_wait": 600, **({} if "classes" in gate else {"routes": ["*"]}), **gate}
-        # On a host, a gate would inherit the figures of the last test's.
-        gate["store"] = "memory://"
+        # On a host, gates of one name share their figures, so each test's needs its own.
+        self.gate_name = gate.setdefault("name", f"probe-{os.urandom(4).hex()}")
         if self.server.name == "granian-wsgi":
             options = {"threads": THREADS, **(options or {})}
         self._prefix = prefix

@@ -132,5 +132,5 @@ def test_health_and_metrics_answer_when_slots_and_queue_are_full(probe):
     until(lambda: sum(call.answered() for call in flood) + probe.snapshot()["waiting"] == 45)
     assert probe.send().status == 429
     assert probe.send("/health").status == 200
-    assert b'tidegate_in_flight{class="default",gate="default"} 2.0' in probe.send("/metrics").body
+    assert f'tidegate_in_flight{{class="default",gate="{probe.gate_name}"}} 2.0' in probe.send("/metrics").body.decode()
     assert not any(holder.answered() for holder in holders)

@@ -73,6 +73,21 @@ def test_max_waiting_is_shared_and_a_high_arrival_displaces_elsewhere(workers):
     assert (first.refusal, high.refusal) == (None, None)
 
 
+def test_an_arrival_displaces_the_waiters_that_it_makes_hopeless_anywhere(workers):
+    classes = [RequestClass(name, service_time=100, max_wait=250) for name in ("high", "low")]
+    a, b = workers.start(2, 1, classes=classes)
+    workers.visit(a, "low").runs()
+    first, last = workers.queue(a, "low"), workers.queue(a, "low")
+    workers.visit(b, "high")
+    assert (last.refused().reason, first.refusal) == ("displaced", None)
+
+
+def test_a_waiter_that_nobody_overtakes_is_not_displaced(workers):
+    a, b = workers.start(2, 1, max_wait=1.5)
+    workers.visit(a).runs()
+    assert workers.queue(b).refused().reason == "wait_too_long"
+
+
 def test_the_predicted_wait_counts_every_workers_queue(workers):
     a, b = workers.start(2, 1, classes=[RequestClass("a", service_time=100, max_wait=350)])
     workers.visit(a).runs()

@@ -32,6 +32,7 @@ def review(scheduler: Scheduler, now: float) -> None:
     scheduler.dispatch(now)
     pool, peers = scheduler.pool, scheduler.peers
     pool.caps_lowered = pool.caps_lowered and pool.is_over_a_cap()
+    grew, peers.queue_grew = peers.queue_grew, False
     if pool.waiting == peers.waiting or pool.caps_lowered:
         return
     for lane in reversed(pool.lanes):
@@ -39,7 +40,8 @@ def review(scheduler: Scheduler, now: float) -> None:
             flow = peers.longest_flow(lane)
             if flow is None or not scheduler.displace_last(flow, now):
                 return
-    scheduler.displace_hopeless(pool.lanes, None, now)
+    if grew:
+        scheduler.displace_hopeless(pool.lanes, None, now)
 
 
 def revoke_untaken(scheduler: Scheduler, now: float) -> None:

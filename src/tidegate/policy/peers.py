@@ -23,6 +23,7 @@ class Peers:
         self.waiting = 0
         # Workers that have something to do: a slot to take, or a waiter to give up.
         self.to_wake: set[Worker] = set()
+        self.queue_grew = False  # elsewhere, since we last looked for waiters that this has made hopeless
         self._rows: dict[Worker, list[tuple[Flow | None, Entry]]] = {}
         self._unresponsive: set[Worker] = set()
         self._yielding_since = inf
@@ -114,6 +115,7 @@ class Peers:
 
     def _replace(self, worker: Worker, entries: list[Entry]) -> None:
         row: list[tuple[Flow | None, Entry]] = []
+        waiting = self.waiting
         # Add before subtracting, so that a flow that stays busy never looks idle.
         for entry in entries:
             flow = self._flow(entry)
@@ -122,6 +124,7 @@ class Peers:
         for flow, entry in self._rows.get(worker, ()):
             self._count(flow, entry, -1)
         self._rows[worker] = row
+        self.queue_grew |= self.waiting > waiting
         self.workers = 1 + len(self._rows)
 
     def _flow(self, entry: Entry) -> Flow | None:
