@@ -166,11 +166,13 @@ class Engine:
             self.scheduler.refuse(ticket, reason, self.clock(), retry_after=0.0)
         self.wake()
 
-    async def wait(self, ticket: GateTicket) -> None:
-        """Return when the ticket has started or been refused."""
+    async def wait(self, ticket: GateTicket, on_queued: Callable[[], object] | None = None) -> None:
+        """Return when the ticket has started or been refused. One that only waits for the store is not queued."""
         try:
             alarm = ticket.alarm = waking.async_alarm()
             while (seconds := self.next_sleep(ticket)) is not None:
+                if on_queued and ticket.state == QUEUED:
+                    on_queued()
                 await alarm.sleep(seconds)
         except BaseException:
             self._give_up(ticket)

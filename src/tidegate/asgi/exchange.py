@@ -33,6 +33,7 @@ class Exchange:
         self._source = receive
         self._sink = send
         self.ticket: GateTicket | None = None
+        self.listener: Listener | None = None
         self.status = 0  # of the response, once it has started
         self.complete = False
         self.stalled = False  # the caller was too slow, and has been cut off
@@ -40,10 +41,13 @@ class Exchange:
         self._asyncio = running_loop() is not None
         self.uploaded = False
 
-    def listen(self, ticket: GateTicket) -> Listener:
-        listener = Listener(self._source, self._door.engine, ticket)
-        self._source = listener.receive
-        return listener
+    def listen(self) -> Listener:
+        """Start to listen for a hang-up, unless we do already."""
+        if self.listener is None:
+            assert self.ticket is not None
+            self.listener = Listener(self._source, self._door.engine, self.ticket)
+            self._source = self.listener.receive
+        return self.listener
 
     async def receive(self) -> Message:
         if self.stalled:

@@ -73,13 +73,11 @@ class GateMiddleware:
             if door.enforce:
                 return await exchange.answer(answers.final(400, None, str(error), route.lane.name))
 
-        listener = None
         engine.enter(ticket, now)
         try:
             if ticket.state != STARTED:
                 if ticket.state != REFUSED:
-                    listener = exchange.listen(ticket)
-                    await engine.wait(ticket)
+                    await engine.wait(ticket, exchange.listen)
                     if self._prepared_for is not engine.settings:
                         self._prepare()
                 if ticket.state == REFUSED:
@@ -93,8 +91,7 @@ class GateMiddleware:
             outer = CURRENT.set(ticket)
             try:
                 if route.lane.cancellable:
-                    listener = listener or exchange.listen(ticket)
-                    await run_cancellable(self.app, scope, exchange, listener, ticket)
+                    await run_cancellable(self.app, scope, exchange, exchange.listen(), ticket)
                 else:
                     await self.app(scope, exchange.receive, exchange.send)
             except Exception as error:
@@ -108,8 +105,8 @@ class GateMiddleware:
             if exchange.replacement:
                 await exchange.answer(exchange.replacement)
         finally:
-            if listener:
-                listener.close()
+            if exchange.listener:
+                exchange.listener.close()
 
     def _handles(self, error: Exception, exchange: Exchange, route: Route) -> bool:
         """Whether the exception ends here, with any answer left in `exchange.replacement`."""

@@ -43,7 +43,6 @@ class Request:
     flow: "Flow"
     reason: Reason
     # Most requests never wait, so these defaults stand here, where they cost nothing to set.
-    attempt = 1
     is_retry = False
     patience = inf  # how long the caller will wait for a start
     start_by = inf
@@ -51,8 +50,6 @@ class Request:
     retry_after = 0.0
     optional = False  # it wants a slot only if one is spare, and a no is no shed
     overloaded_backend = False
-    # A request made inside another may run on that one's slot, one child at a time.
-    lender: "Request | None" = None
     waiting_children: "dict[Request, None] | None" = None
 
     def __init__(self, route: "Route", tenant: str | None, arrived: float, deadline: float) -> None:
@@ -61,10 +58,13 @@ class Request:
         self.arrived = self.started = arrived
         self.deadline = deadline
         self.state = NEW
+        self.attempt = 1
         self.backlog = 0.0  # how long it sat in the server's own queue
         self.crowded = False  # the server has no thread to spare for it
         self.cheap = False  # it has been told to do the cheap version of its work
+        # A request made inside another may run on that one's slot, one child at a time.
         self.parent: Request | None = None
+        self.lender: Request | None = None
         self.borrower: Request | None = None
 
     def patient_until(self) -> float:

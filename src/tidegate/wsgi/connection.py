@@ -13,6 +13,7 @@ from .. import native
 
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv in Linux's tcp_info, in ms
 _TCP_INFO = getattr(socket, "TCP_INFO", None) if sys.platform == "linux" else None
+_TCP = socket.IPPROTO_TCP
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)
 
 Connection = socket.socket | int
@@ -37,8 +38,9 @@ def backlog_age(connection: Connection) -> float | None:
         if isinstance(connection, int):
             with _borrowed(connection) as borrowed:
                 return backlog_age(borrowed)
-        info = connection.getsockopt(socket.IPPROTO_TCP, _TCP_INFO, _LAST_DATA_RECEIVED.size)
-        return float(_LAST_DATA_RECEIVED.unpack(info)[0] / 1000)
+        info = connection.getsockopt(_TCP, _TCP_INFO, _LAST_DATA_RECEIVED.size)
+        milliseconds: int = _LAST_DATA_RECEIVED.unpack(info)[0]
+        return milliseconds / 1000
     except (OSError, struct.error):
         return None
 

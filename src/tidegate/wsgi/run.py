@@ -38,16 +38,16 @@ activity = _Activity()
 class Run:
     """The response that the server iterates and closes. Closing it frees the slot."""
 
-    upload: Upload | None = None
     _body: Iterable[bytes] = ()
     _close_body: Callable[[], object] | None = None
     _is_file = False
-    _complete = False
     _cut_off_at = inf
 
     def __init__(self, door: Door, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self.ticket: GateTicket | None = None
         self.socket: connection.Connection | None = None
+        self.upload: Upload | None = None
+        self._complete = False
         self.computed = False  # the body is in memory, and no work is left for iteration or `close()`
         self.stalled = False  # the request's body came too slowly, and has been cut off
         self._status = ""

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 from wsgiref.types import WSGIEnvironment
@@ -26,7 +27,7 @@ class Upload:
         self._stream = stream
         self._stall_seconds = stall_seconds
         # Servers block until a read is filled, so ask only for what an honest caller sends in good time.
-        self._most = int(stall_seconds * UPLOAD_RATE) // 2 + 1
+        self._most = stall_seconds * UPLOAD_RATE / 2 + 1
         self._debt = 0.0  # seconds spent waiting that the bytes received have not paid for
         self.cut_off_at = inf
         self.stalled = False
@@ -56,11 +57,10 @@ class Upload:
             return line
         raise StopIteration
 
-    def __getattr__(self, name: str) -> Any:
-        """A server's own extras, such as uwsgi's `seek`, but no way to read untimed."""
-        if name.startswith(("read", "_")):
-            raise AttributeError(name)
-        return getattr(self._stream, name)
+    # Some servers' extras. `__getattr__` would slow every other attribute down.
+    seek, tell, close, closed, fileno = (
+        property(attrgetter(f"_stream.{name}")) for name in ("seek", "tell", "close", "closed", "fileno")
+    )
 
     def _gather(self, read: Callable[[int], bytes], size: int | None, end: bytes) -> bytes:
         left = inf if size is None or size < 0 else size

@@ -77,8 +77,8 @@ async def time_asgi(app, count, status=200, **more):
         statuses.add(message.get("status", status))
 
     began = perf_counter()
-    for each in scopes:
-        await app(each, receive, send)
+    while scopes:  # each is dropped after use, as by a server
+        await app(scopes.pop(), receive, send)
     seconds = (perf_counter() - began) / count
     assert statuses == {status}, statuses
     return seconds
@@ -89,8 +89,8 @@ def time_wsgi(app, count, status="200 OK", before=None, **more):
     if before:
         before()
     began = perf_counter()
-    for each in environs:
-        body = app(each, lambda status, headers: statuses.add(status))
+    while environs:
+        body = app(environs.pop(), lambda status, headers: statuses.add(status))
         for _ in body:
             pass
         if hasattr(body, "close"):
