@@ -9,6 +9,9 @@ from tidegate.simulation.simulator import GateSimulation
 from .proxy_model import TUNINGS, ProxySimulation
 from .workloads import STANDARD, VARIED
 
+# The policy's constants were chosen on lower seeds.
+FIRST_SEED = 1000
+
 
 def play_gate(workload, seed):
     return GateSimulation(workload.rules(), seed=seed, stall=workload.stall).play(workload.tasks(seed))
@@ -53,11 +56,16 @@ def table(workloads, seeds):
         share = results["tidegate"].on_time / max(results[tuning].on_time for tuning in TUNINGS)
         honesty = f"{share:.1%} | {prediction_error(attempts):.0%} | {returners_admitted(attempts):.0%}"
         yield f"| {name} | {' | '.join(map(cell, results.values()))} | {honesty} |"
-    yield f"| mean | {' | '.join(cell(mean_figures(column)) for column in zip(*rows, strict=True))} | | | |"
+    patient, short, gate = means = [mean_figures(column) for column in zip(*rows, strict=True)]
+    yield f"| mean | {' | '.join(map(cell, means))} | | | |"
+    yield (
+        f"\nMissed: 1/{min(patient.missed, short.missed) / gate.missed:.2f} of the better model. "
+        f"Waste: 1/{patient.waste / gate.waste:.2f}, and time to a no: 1/{patient.no / gate.no:.2f} of patient."
+    )
 
 
 if __name__ == "__main__":
     seed_count, *names = sys.argv[1:] or ["5"]
     everything = STANDARD | VARIED
     for group in [{name: everything[name] for name in names}] if names else [STANDARD, VARIED]:
-        print(*table(group, range(int(seed_count))), "", sep="\n")
+        print(*table(group, range(FIRST_SEED, FIRST_SEED + int(seed_count))), "", sep="\n")

@@ -72,7 +72,7 @@ def overload(rig, rounds):
 def test_a_standing_overload_shortens_the_queue_until_it_has_passed():
     rig = learned(1, seconds=1, max_wait=30.5)
     assert overload(rig, 3) == 30
-    assert overload(rig, 100) == 10
+    assert overload(rig, 100) == 6
     while rig.having(STARTED):
         rig.advance(1)
         rig.finish(rig.having(STARTED)[0])

@@ -10,7 +10,7 @@ from .run_times import Curve
 KEEP_CALM = 0.8
 KEEP_STRAINED = 0.97
 # Under full strain, a request waits for as long as the pool takes to free this many slots.
-STANDING_QUEUE = 10
+STANDING_QUEUE = 6
 # No strain refuses a wait that is below this share of the request's patience.
 STANDING_PATIENCE = 0.05
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
