@@ -68,8 +68,9 @@ def test_a_background_task_is_left_alone(probe):
 @on(*ASGI)
 def test_a_def_endpoint_keeps_its_slot_until_its_thread_ends(probe):
     probe.install(classes=CANCELLABLE)
-    probe.hold("/thread", headers=SOON)
+    call = probe.hold("/thread", headers=SOON)
     assert_slot_is_kept_past_the_deadline(probe)
+    assert call.status == 504
 
 
 @on("uvicorn")

@@ -47,9 +47,10 @@ async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: 
         stop_watching()
 
     async def send(message: Message) -> None:
-        if told:
+        # A thread that has outlasted the cancellation may still try to answer.
+        if told or timer.expired():
             raise BrokenPipeError("the run was cancelled")
-        if ends_body(message) and not timer.expired():
+        if ends_body(message):
             # What follows the answer, such as a background task, was not promised to be safe to cancel.
             spare()
             timer.reschedule(None)
@@ -64,7 +65,7 @@ async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: 
             finally:
                 spare()
     except Exception as error:
-        if not told and not (isinstance(error, TimeoutError) and timer.expired()):
+        if not told and not (isinstance(error, TimeoutError | BrokenPipeError) and timer.expired()):
             raise
     else:
         if not told:

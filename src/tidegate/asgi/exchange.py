@@ -18,6 +18,7 @@ from .listener import Listener
 from .types import Message, Receive, Scope, Send
 
 _DONE = object()
+_LET_SEND_END = 0.25
 # Early hints and pushes are neither a response's start nor its body.
 _BODIES = frozenset({"http.response.body", "http.response.pathsend", "http.response.zerocopysend"})
 
@@ -211,6 +212,13 @@ async def _in_own_task(sending: Awaitable[None]) -> None:
         while not done:
             await alarm.sleep(3600)
     finally:
+        if not done:
+            import trio
+
+            # If the app returns in the middle of a send, hypercorn starts a second response and its worker dies.
+            with trio.move_on_after(_LET_SEND_END) as scope:
+                scope.shield = True
+                await alarm.sleep(_LET_SEND_END)
         cancel()
     if errors:
         raise errors.pop()
