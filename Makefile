@@ -48,6 +48,8 @@ $(VENV)/.tried-uwsgi: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 # Each lower bound becomes a pin. The test dependencies have none, so they take the newest release that fits.
+# Celery 5.7 needs a newer redis-py than ours, and pip does not find its way back to 5.6 by itself.
 $(LOWEST)/floors.txt: pyproject.toml
 	@mkdir -p $(LOWEST)
 	grep -oE '"[a-z0-9-]+>=[0-9.]+"' $< | tr -d '"' | sed 's/>=/==/' >$@
+	printf 'celery<5.7\nkombu<5.7\n' >>$@
