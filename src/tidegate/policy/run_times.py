@@ -45,11 +45,13 @@ class RunTimes:
     def __init__(self) -> None:
         self.runs: deque[Run] = deque(maxlen=WINDOW)
         self.unread = 0
+        self._seen = 0  # runs at the present pace, counting those that have left the window
         self.curve = Curve()
         self.refit_at = -inf
 
     def forget(self) -> None:
         self.runs.clear()
+        self._seen = 0
         self.refit_at = -inf
 
     def add(self, seconds: float, complete: bool) -> None:
@@ -65,6 +67,7 @@ class RunTimes:
     def refit(self, ages: Iterable[float], guess: float | None) -> None:
         """Estimate anew from the runs that have ended and the `ages` of those still going."""
         if self.unread:
+            self._seen += self.unread
             self._forget_before_shift()
         self.unread = 0
         runs = sorted(self.runs)
@@ -78,7 +81,9 @@ class RunTimes:
         median = completed[len(completed) // 2]
         runs = [run for run in runs if run[1] or run[0] >= median]
         outliers = 1 + len(runs) // 100 if len(runs) > 2 else 0
-        self.curve = _fit(runs, sorted(ages), longest=runs[-1 - outliers][0])
+        # The runs in progress are the long ones left from all that were seen, of which the window is only a sample.
+        weight = WINDOW / max(self._seen, WINDOW)
+        self.curve = _fit(runs, sorted(ages), weight, longest=runs[-1 - outliers][0])
 
     def _forget_before_shift(self) -> None:
         """Drop the older runs if the newest rank too high or too low among them to be more of the same."""
@@ -92,17 +97,18 @@ class RunTimes:
             if abs(offset) > _SHIFT * sqrt((1 / newest + 1 / len(older)) / 12):
                 for _ in older:
                     self.runs.popleft()
+                self._seen = newest
                 return
 
 
-def _fit(runs: list[Run], ages: list[float], longest: float) -> Curve:
+def _fit(runs: list[Run], ages: list[float], age_weight: float, longest: float) -> Curve:
     """Both inputs are sorted. A cut run frees its slot, so it counts for the mean but not as a completion."""
     times: list[float] = []
     finished: list[float] = []
     unfinished = holding = 1.0
     mean = square = 0.0
     for index, (seconds, complete) in enumerate(runs):
-        at_risk = len(runs) - index + len(ages) - bisect_left(ages, seconds)
+        at_risk = len(runs) - index + age_weight * (len(ages) - bisect_left(ages, seconds))
         share = holding / at_risk
         holding -= share
         held = seconds if seconds < longest else longest
