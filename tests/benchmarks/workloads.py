@@ -89,6 +89,8 @@ VARIED = {
     "quick": Workload([stream(surge(0.7, 1.5), agent_work(2), (10,))]),
     "2-workers": Workload([stream(surge(0.6, 2.0), workers=2)], workers=2),
     "64-workers": Workload([stream(surge(0.7, 1.5), workers=64)], workers=64),
+    "400-workers": Workload([stream(bursts(0.6, 2.0, 40, 400), agent_work(30), (300,), workers=400)], workers=400),
+    "waves": Workload([stream(bursts(0.5, 4.0, 200, 600))]),
     "stall": Workload([stream(0.8, deadlines=(120, 900))], stall=(1200, 1800)),
     "brim": Workload([stream(1.0)]),
     "spikes": Workload([stream(bursts(0.4, 10.0, 5, 200))]),

@@ -1,5 +1,6 @@
 """The queue sized in time, and the estimates behind it."""
 
+from math import inf
 from random import Random
 
 import pytest
@@ -58,10 +59,10 @@ def test_a_waiter_leaves_when_too_little_of_its_deadline_is_left():
     assert waiter.reason == "expired"
 
 
-def overload(rig, rounds):
+def overload(rig, rounds, arrivals=40, **fields):
     """Offer more than can be served before each finish, and give the queue's length at the end."""
     for _ in range(rounds):
-        rig.burst(40)
+        rig.burst(arrivals, **fields)
         length = len(rig.having(QUEUED))
         rig.advance(1)
         rig.finish(rig.having(STARTED)[0])
@@ -72,11 +73,45 @@ def overload(rig, rounds):
 def test_a_standing_overload_shortens_the_queue_until_it_has_passed():
     rig = learned(1, seconds=1, max_wait=30.5)
     assert overload(rig, 3) == 30
-    assert overload(rig, 100) == 6
+    assert overload(rig, 200) == 1
     while rig.having(STARTED):
         rig.advance(1)
         rig.finish(rig.having(STARTED)[0])
     assert overload(rig, 1) == 30
+
+
+@pytest.mark.parametrize(("arrivals", "length"), [(2, 7), (3, 3), (4, 2)])
+def test_the_harder_the_overload_the_shorter_the_queue(arrivals, length):
+    assert overload(learned(1, seconds=1, max_wait=30.5), 400, arrivals) == length
+
+
+def test_a_queue_that_is_fed_in_batches_lasts_from_one_to_the_next():
+    rig = learned(1, seconds=1, max_wait=30.5)
+    for turn in range(600):
+        if turn % 12 == 0:
+            rig.burst(100)
+        assert rig.having(STARTED)
+        overload(rig, 1, arrivals=0)
+
+
+def test_refused_retries_do_not_make_an_overload():
+    assert overload(learned(1, seconds=1, max_wait=30.5), 100, attempt=2) == 30
+
+
+def test_under_a_standing_overload_a_retry_does_not_queue():
+    rig = learned(1, seconds=1, max_wait=30)
+    flow = rig.arrive().flow
+    assert rig.arrive(attempt=2).state == QUEUED
+    flow.strain = 1
+    assert (rig.arrive(attempt=2).state, rig.arrive().state) == (REFUSED, QUEUED)
+
+
+@pytest.mark.parametrize(("deadline", "affordable"), [(inf, 30), (16, 15)])
+def test_under_a_standing_overload_callers_stay_away_for_as_long_as_they_could_have_waited(deadline, affordable):
+    rig = learned(1, seconds=1, max_wait=30)
+    overload(rig, 200, arrivals=3)
+    told = [request.retry_after for request in rig.burst(200, deadline=deadline) if request.state == REFUSED]
+    assert (min(told), max(told)) == pytest.approx((affordable / 1.5, affordable), rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,17 @@ def test_the_gate_is_honest_about_passing_bursts():
     assert returners_admitted(attempts) > 0.85
 
 
+def test_predictions_hold_with_more_runs_in_progress_than_are_remembered():
+    workload = VARIED["400-workers"]
+    tasks = [task for task in workload.tasks(SEEDS[0]) if task.at < 1200]
+    assert prediction_error(GateSimulation(workload.rules()).play(tasks)) < 0.25
+
+
+def test_callers_who_are_told_to_stay_away_are_served_once_an_overload_ends():
+    results = compare(VARIED["waves"], SEEDS)[0]
+    assert results["tidegate"].on_time > 0.965 * results["patient"].on_time
+
+
 @pytest.mark.parametrize("scale", [2**-7, 2**6])
 def test_the_policy_has_no_time_scale(scale, monkeypatch):
     workload = STANDARD["sustained"]

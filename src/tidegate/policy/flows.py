@@ -12,7 +12,7 @@ from typing import Final
 from ..errors import Reason
 from .rules import ClassRules
 from .run_times import WINDOW, RunTimes
-from .strain import Strained
+from .strain import STANDING, Strained
 from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
 
 # A request's states. A claiming request holds a slot unless the store says otherwise. An offered one holds it for
@@ -99,10 +99,13 @@ class Flow(Strained):
     def total_strain(self) -> float:
         return max(self.strain, self.route.strain)
 
+    def is_overloaded(self) -> bool:
+        return self.strain > STANDING or self.route.strain > STANDING
+
     def note_loss(self) -> None:
-        self.lost = True
+        self.lost += 1
         if not (self.held or self.waiting):
-            self.route.lost = True
+            self.route.lost += 1
 
     def head(self) -> Request | None:
         for queue in self.queues:

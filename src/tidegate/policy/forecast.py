@@ -6,11 +6,11 @@ from .flows import Flow, Lane, Request, Route
 from .pool import Pool
 from .run_times import Curve
 
-# The share of its chance to finish that a request keeps without strain, and under full strain.
+# The share of its chance to finish that a request keeps: in a burst, and under a standing overload.
 KEEP_CALM = 0.8
-KEEP_STRAINED = 0.97
-# Under full strain, a request waits for as long as the pool takes to free this many slots.
-STANDING_QUEUE = 6
+KEEP_OVERLOADED = 0.97
+# At a strain of 1, a request waits for as long as the pool takes to free this many slots.
+QUEUE_TURNS = 7.5
 # No strain refuses a wait that is below this share of the request's patience.
 STANDING_PATIENCE = 0.05
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
@@ -50,14 +50,16 @@ class Forecast:
         error = self.curve(request.route, now).spread * max(0.0, sqrt(wait * gap) - 1.5 * gap)
         if wait + CAUTION * error > patience:
             return False
-        # Under strain a longer queue gets no more work done, and a retry would be overtaken until it gave up.
-        strain = request.flow.total_strain()
-        enough = STANDING_QUEUE * gap * (1 - strain if request.is_retry else 1)
-        return wait * strain <= enough or wait <= STANDING_PATIENCE * patience
+        flow = request.flow
+        # First attempts would overtake it until it gave up.
+        if request.is_retry and flow.is_overloaded():
+            return False
+        # A queue that keeps the slots busy is long enough, and the harder the overload, the shorter that is.
+        return wait * flow.total_strain() <= QUEUE_TURNS * gap or wait <= STANDING_PATIENCE * patience
 
     def blames_the_queue(self, request: Request, now: float) -> bool:
         """Whether losing this request says that the flow is overloaded, and not that its caller asked too much."""
-        if request.patience < request.route.lane.max_wait / 2:
+        if request.is_retry or request.patience < request.route.lane.max_wait / 2:
             return False
         curve = self.curve(request.route, now)
         return request.deadline > request.arrived and (
@@ -68,14 +70,15 @@ class Forecast:
         """The deadline, less the time that the request's route needs."""
         if request.deadline == inf:
             return inf
-        keep = KEEP_CALM + (KEEP_STRAINED - KEEP_CALM) * request.flow.total_strain()
+        keep = KEEP_OVERLOADED if request.flow.is_overloaded() else KEEP_CALM
         return request.deadline - self.curve(request.route, now).needs(request.deadline - now, keep)
 
     def wait(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> float:
         """The time until the waiter at `place` (from 1) in `flow` starts."""
         pool = self._pool
         lane = flow.route.lane
-        mean = self.curve(flow.route, now, cheap).mean
+        curve = self.curve(flow.route, now, cheap)
+        mean = curve.mean
         if now >= self._measure_at or (self._slowness > 1.5 and pool.last_start != self._measured_start):
             self._measure_running(now)
         running_mean = self._lane_means.get(lane, mean) if lane.held >= lane.cap else self._running_mean
@@ -88,7 +91,9 @@ class Forecast:
         if reserved := pool.reserves.get(lane):
             wait = min(wait, place * mean * (lane.backlogged + (not flow.waiting)) / reserved)
         # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
-        return max(wait, (place - 1) * mean / self._share(flow, mean, now)) * self._slowness
+        wait = max(wait, (place - 1) * mean / self._share(flow, mean, now))
+        # Where run times vary, a few long waits lift the mean above the usual wait by a third of a turn.
+        return wait * (1 - min(1.0, curve.spread) / (3 * starts)) * self._slowness
 
     def ahead(self, flow: Flow, place: int, now: float, mean: float | None = None) -> tuple[float, float]:
         """The starts up to and including that of the waiter at `place` in `flow`, and the work in them."""

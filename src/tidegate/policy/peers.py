@@ -6,6 +6,7 @@ from math import inf
 from .flows import Flow, Lane, Request
 from .pool import Pool
 from .rows import SURPLUS, Entry, read_row
+from .strain import MOST_STRAIN
 
 # How long a free slot is kept for another worker's waiter.
 TURN = 0.1
@@ -137,7 +138,8 @@ class Peers:
         flow = route.flows.get(entry.tenant) or pool.open_flow(route, entry.tenant)
         # Strain passes on from whoever started the flow's last run.
         if entry.served_at > flow.served_at + 1e-4:
-            flow.served_at, flow.strain, route.strain = entry.served_at, entry.strain, entry.route_strain
+            flow.served_at = entry.served_at
+            flow.strain, route.strain = entry.strain * MOST_STRAIN, entry.route_strain * MOST_STRAIN
             pool.last_start = max(pool.last_start, entry.served_at)
         return flow
 

@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple
 
 from .flows import Flow
 from .pool import Pool
+from .strain import MOST_STRAIN
 
 FORMAT: Final = 1
 # The tenant of the entry that sums up a class's unnamed flows.
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
     tenant: str | None
     held: int
     served_at: float
-    strain: float
+    strain: float  # as a share of the most, like the next
     route_strain: float
     waiting: int = 0
     retries: int = 0
@@ -54,7 +55,8 @@ def write_row(pool: Pool, responsive: bool, most_flows: int) -> Row:
                 return FORMAT, responsive, entries + _surplus(pool, entries)
             route = flow.route
             held = len(flow.holders)
-            entry = (route.lane.name, route.name, flow.tenant, held, flow.served_at, flow.strain, route.strain)
+            strain, route_strain = flow.strain / MOST_STRAIN, route.strain / MOST_STRAIN
+            entry = (route.lane.name, route.name, flow.tenant, held, flow.served_at, strain, route_strain)
             entries.append(entry + _queue(flow) if flow.rank else entry)
     return FORMAT, responsive, entries
 

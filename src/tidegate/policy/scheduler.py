@@ -79,6 +79,8 @@ class Scheduler:
         route = request.route
         lane = route.lane
         request.flow = route.flows.get(request.tenant) or pool.open_flow(route, request.tenant)
+        if request.attempt > 1:
+            request.is_retry = pool.rules.retries_last
         if request.deadline <= now:
             self.refuse(request, Reason.EXPIRED, now)
         elif request.backlog > lane.max_wait:
@@ -89,7 +91,7 @@ class Scheduler:
             # Nobody in this worker who could use a free slot is waiting, because freed slots are handed on at once.
             (pool.held < pool.room_for_all or pool.room(lane) > 0)
             and not request.crowded
-            and (not self.peers.waiting or self._may_pass_peers(request, now))
+            and (not self.peers.waiting or self.peers.let_pass(request, now))
         ):
             pool.hold(request, now)
             if self.certain:
@@ -283,13 +285,8 @@ class Scheduler:
         request.state = CLAIMING
         self.claims.append(request)
 
-    def _may_pass_peers(self, request: Request, now: float) -> bool:
-        request.is_retry = request.attempt > 1 and self.pool.rules.retries_last
-        return self.peers.let_pass(request, now)
-
     def _queue_or_refuse(self, request: Request, now: float) -> None:
         pool = self.pool
-        request.is_retry = request.attempt > 1 and pool.rules.retries_last
         reason = Reason.QUEUE_FULL if request.optional else self.triage.judge(request, now)
         if reason is None and self.triage.is_full(request) and not self._make_room(request, now):
             reason = Reason.QUEUE_FULL

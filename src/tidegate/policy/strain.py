@@ -1,30 +1,29 @@
-"""Tells a standing overload from a burst, by counting starts rather than seconds."""
+"""Measures how hard an overload is, and tells it from a burst, by counting starts rather than seconds."""
 
-_RISE = 0.035
-# So strain builds only while more than one start in six has a loss before it.
-_EASE = _RISE / 5
-_FALL = 0.95
+# One start counts no more losses than this, so a burst, however large, barely shows.
+MOST_STRAIN = 4
+# Above this strain an overload stands.
+STANDING = 1 / 3
+_REMEMBERED_STARTS = 48
+_NEGLIGIBLE = 0.005
 
 
 class Strained:
     """Something whose requests may be turned away.
 
-    `strain` rises towards 1 while one start after another has a loss before it. It falls with each
-    start that has none, and faster if that leaves nobody waiting. A burst, however large, is a single loss.
+    `strain` is the number of first attempts that it has lately lost for each start: 1 at twice its capacity.
+    Retries are left out, or refusing them would keep the strain up by itself.
     """
 
     def __init__(self) -> None:
         self.held = 0
         self.waiting = 0
         self.strain = 0.0
-        self.lost = False  # a request has been shed, or has waited and then run out of time, since the last start
+        self.lost = 0  # since the last start: shed, or kept waiting until the run was late
 
     def note_start(self) -> None:
-        if self.lost:
-            self.lost = False
-            self.strain = min(1.0, self.strain + _RISE)
-        else:
-            self.strain = max(0.0, self.strain - _EASE if self.waiting else self.strain * _FALL - _EASE)
+        strain = self.strain + (min(self.lost, MOST_STRAIN) - self.strain) / _REMEMBERED_STARTS
+        self.strain, self.lost = strain if strain > _NEGLIGIBLE else 0.0, 0
 
     def note_idle(self) -> None:
-        self.strain, self.lost = 0.0, False
+        self.strain, self.lost = 0.0, 0

@@ -9,6 +9,7 @@ from .peers import Peers
 from .pool import Pool
 
 LONGEST_RETRY_AFTER = 60.0
+_JITTER = 1.5
 
 
 class Triage:
@@ -81,13 +82,16 @@ class Triage:
         flow = request.flow
         place = flow.waiting + 1
         request.estimated_wait = wait = self.forecast.wait(flow, place, now)
-        calm = 1 - flow.total_strain()
-        # Under a standing overload newcomers take every slot, so there is no later turn to promise.
         # Every worker makes promises of its own.
-        promised = max(flow.promised_until - now, 0.0) + wait / place * calm * self._peers.workers
+        promised = max(flow.promised_until - now, 0.0) + wait / place * self._peers.workers
         flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
         # The more run times vary, the longer until a slot is likely free.
-        likely = max(wait, promised) * (1 + calm * min(1.0, flow.route.run_times.curve.spread))
+        likely = max(wait, promised) * (1 + min(1.0, flow.route.run_times.curve.spread))
+        if flow.is_overloaded():
+            # Promises pile up without end, and only the overload's end brings a turn. So the caller stays away for
+            # as long as it could have waited here.
+            affordable = min(flow.route.lane.max_wait, self.forecast.last_useful_start(request, now) - now)
+            likely = max(wait, min(likely, affordable / _JITTER))
         # Without evidence, a second is the least that every client understands.
-        soonest = min(likely or 1.0, LONGEST_RETRY_AFTER / 1.5)
-        request.retry_after = soonest * (1 + self._random() / 2)
+        soonest = min(likely or 1.0, LONGEST_RETRY_AFTER / _JITTER)
+        request.retry_after = soonest * (1 + self._random() * (_JITTER - 1))
