@@ -10,8 +10,9 @@ from types import FrameType
 from typing import Any
 
 from . import native, waking
+from .durations import Duration
 from .engine import Engine
-from .settings import Duration, seconds
+from .settings import seconds
 from .shed_log import logger
 
 _LOOK_EVERY = 0.02

@@ -1,7 +1,8 @@
 """The two exceptions, and the closed set of reasons for shedding."""
 
-from datetime import timedelta
 from enum import StrEnum
+
+from .durations import Duration, in_seconds
 
 
 class Reason(StrEnum):
@@ -23,7 +24,7 @@ class Overloaded(Exception):
     def __init__(
         self,
         reason: str = Reason.QUEUE_FULL,
-        retry_after: float | timedelta = 1.0,
+        retry_after: Duration = 1.0,
         *,
         class_name: str | None = None,
         estimated_wait: float | None = None,
@@ -32,8 +33,7 @@ class Overloaded(Exception):
             self.reason = Reason(reason.strip().lower())
         except ValueError:
             raise ValueError(f"reason={reason!r} is unknown: use one of {', '.join(Reason)}") from None
-        if isinstance(retry_after, timedelta):
-            retry_after = retry_after.total_seconds()
+        retry_after = in_seconds(retry_after)
         if not retry_after >= 0:
             raise ValueError(f"retry_after={retry_after!r} must be 0 or more seconds")
         super().__init__(self.reason.value, retry_after)

@@ -1,17 +1,17 @@
 """The gate as its users see it."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from datetime import timedelta
 from math import inf
 from typing import Unpack
 
 from .draining import Draining, drain_on_sigterm
+from .durations import Duration, in_seconds
 from .engine import Engine
 from .fanout import Item, Mapped, Result, map_async, map_threads
 from .gate_ticket import tenant_key
 from .notes import Notes
 from .policy.flows import Lane
-from .settings import Changes, Duration, RequestClass, Settings, checked_name, count, optional_function, seconds
+from .settings import Changes, RequestClass, Settings, checked_name, count, optional_function, seconds
 from .shed_log import Shed
 from .slot import Slot
 from .snapshot import Estimate, Snapshot
@@ -125,5 +125,5 @@ class Gate:
 
 def _time_left(deadline: Duration) -> float:
     # A computed remainder may have run out. That is expired work, not a bad setting.
-    left = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
+    left = in_seconds(deadline)
     return 0.0 if isinstance(left, int | float) and left < 0 else seconds("deadline", left)

@@ -4,17 +4,16 @@ import inspect
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from datetime import timedelta
 from types import EllipsisType
 from typing import TYPE_CHECKING, TypedDict, TypeVar
 
+from .durations import Duration, in_seconds
 from .patterns import parse_pattern
 from .policy.rules import ClassRules, Rules
 
 if TYPE_CHECKING:
     from limits import RateLimitItem
 
-Duration = float | timedelta
 _T = TypeVar("_T")
 _LONGEST = 1e9
 
@@ -98,7 +97,7 @@ class Settings:
 
 
 def seconds(setting: str, value: object, *, zero: bool = True) -> float:
-    number = value.total_seconds() if isinstance(value, timedelta) else value
+    number = in_seconds(value)
     if isinstance(number, bool) or not isinstance(number, int | float):
         raise TypeError(f"{setting}={value!r} is no duration: give a number of seconds or a timedelta")
     if not 0 <= number <= _LONGEST or not (number or zero):

@@ -10,11 +10,11 @@ from time import monotonic
 from typing import Self
 
 from . import waking
+from .durations import Duration
 from .errors import Overloaded, Reason
 from .gate import Gate
 from .gate_ticket import GateTicket
 from .policy.flows import REFUSED
-from .settings import Duration
 from .settings import seconds as checked_seconds
 from .ticket import Ticket, current_ticket
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from datetime import timedelta
 from math import inf, isnan
 from time import monotonic
 from types import TracebackType
 
 from . import waking
+from .durations import Duration, in_seconds
 from .errors import DeadlineExceeded
 from .processes import start_time
 
@@ -49,8 +49,8 @@ class Ticket:
     _cut = False  # the deadline cut the work short, so its length says little about the next run
     _entered: tuple["Ticket", ...] = ()
 
-    def __init__(self, seconds_left: float | timedelta | None = None) -> None:
-        left = seconds_left.total_seconds() if isinstance(seconds_left, timedelta) else seconds_left
+    def __init__(self, seconds_left: Duration | None = None) -> None:
+        left = in_seconds(seconds_left)
         if left is not None and isnan(left):
             raise ValueError("seconds_left=nan is no duration: give seconds, or None for no deadline")
         self.deadline = inf if left is None else monotonic() + left
@@ -109,7 +109,7 @@ class Ticket:
     def report_overload(self) -> None:
         """Tell a gate with `min_concurrency` that the backend refused this run's call as overloaded."""
 
-    def steps(self, most: int, margin: float | timedelta = 0) -> Iterator[int]:
+    def steps(self, most: int, margin: Duration = 0) -> Iterator[int]:
         """Like `range(most)`, but it ends once one more step at the pace so far would pass the deadline's `margin`."""
         spare = _margin(margin)
         began = last_began = self._clock()
@@ -123,7 +123,7 @@ class Ticket:
             last_began = now
             yield step
 
-    def ceiling(self, margin: float | timedelta = 0) -> "Ceiling":
+    def ceiling(self, margin: Duration = 0) -> "Ceiling":
         """Raise `DeadlineExceeded` in the block, `margin` before the deadline.
 
         Under `async with` the block is cancelled. A plain `with` cannot interrupt a thread, so it checks on entry.
@@ -131,8 +131,8 @@ class Ticket:
         return Ceiling(self, _margin(margin))
 
 
-def _margin(margin: float | timedelta) -> float:
-    seconds = margin.total_seconds() if isinstance(margin, timedelta) else margin
+def _margin(margin: Duration) -> float:
+    seconds = in_seconds(margin)
     if not seconds >= 0:
         raise ValueError(f"margin={margin!r} must be 0 or more seconds")
     return seconds

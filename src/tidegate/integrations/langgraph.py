@@ -7,7 +7,6 @@ answer = await run(agent, prompt, max_steps=20, cheap_model=small)
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import timedelta
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
@@ -16,6 +15,7 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.errors import GraphRecursionError
 from langgraph.pregel import Pregel
 
+from ..durations import Duration
 from ..errors import DeadlineExceeded
 from .pace import MAX_STEPS, WRAP_UP, Answer, Pace
 
@@ -31,8 +31,8 @@ async def run(
     *,
     max_steps: int = MAX_STEPS,
     cheap_model: BaseChatModel | None = None,
-    wrap_up: float | timedelta | None = None,
-    margin: float | timedelta | None = None,
+    wrap_up: Duration | None = None,
+    margin: Duration | None = None,
     **options: Any,
 ) -> Answer[Any]:
     """`agent.ainvoke(prompt, **options)`, wrapped up before time or steps run out. Text becomes a user's message.

@@ -5,7 +5,6 @@ answer = await run(agent, prompt, max_steps=20, cheap_model=small)
 
 from collections.abc import Callable
 from copy import copy
-from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from agents import (
@@ -25,6 +24,7 @@ from agents import (
 )
 from agents.tool_context import ToolContext
 
+from ..durations import Duration
 from .pace import MAX_STEPS, WRAP_UP, Answer, Pace
 
 __all__ = ["Answer", "run"]
@@ -38,8 +38,8 @@ async def run(
     *,
     max_steps: int = MAX_STEPS,
     cheap_model: Model | str | None = None,
-    wrap_up: float | timedelta | None = None,
-    margin: float | timedelta | None = None,
+    wrap_up: Duration | None = None,
+    margin: Duration | None = None,
     **options: Any,
 ) -> Answer[RunResult]:
     """`Runner.run(agent, prompt, **options)`, wrapped up before time or steps run out."""

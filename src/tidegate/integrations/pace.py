@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from datetime import timedelta
 from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from ..durations import Duration, in_seconds
 from ..errors import DeadlineExceeded
 from ..ticket import Ceiling, Ticket, current_ticket
 
@@ -43,8 +43,8 @@ class Pace(Generic[Model]):
         self,
         max_steps: int,
         cheap_model: Model | None,
-        wrap_up: float | timedelta | None,
-        margin: float | timedelta | None,
+        wrap_up: Duration | None,
+        margin: Duration | None,
         out_of_steps: Callable[[str], Exception],
     ) -> None:
         if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
@@ -113,10 +113,10 @@ class Pace(Generic[Model]):
         return Answer(output, self.wrapping_up or self._work._cut, result)
 
 
-def _seconds(name: str, value: float | timedelta | None, default: float) -> float:
+def _seconds(name: str, value: Duration | None, default: float) -> float:
     if value is None:
         return default
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    seconds = in_seconds(value)
     if not isinstance(seconds, int | float) or not 0 <= seconds < inf:
         raise ValueError(f"{name}={value!r} must be 0 or more seconds, or None to fit it to the deadline")
     return seconds

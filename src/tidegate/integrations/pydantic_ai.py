@@ -6,7 +6,6 @@ answer = await run(agent, prompt, max_steps=20, cheap_model=small)
 import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any, NoReturn
 
 from pydantic_ai import AgentRunResult, RunContext
@@ -17,6 +16,7 @@ from pydantic_ai.messages import ModelRequest, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.usage import UsageLimits
 
+from ..durations import Duration
 from .pace import MAX_STEPS, WRAP_UP, Answer, Pace
 
 __all__ = ["Answer", "run"]
@@ -30,8 +30,8 @@ async def run(
     *,
     max_steps: int = MAX_STEPS,
     cheap_model: Model | None = None,
-    wrap_up: float | timedelta | None = None,
-    margin: float | timedelta | None = None,
+    wrap_up: Duration | None = None,
+    margin: Duration | None = None,
     **options: Any,
 ) -> Answer[AgentRunResult[Any]]:
     """`agent.run(prompt, **options)`, wrapped up before time or steps run out."""

@@ -8,11 +8,12 @@ from itertools import product
 from typing import TypedDict
 
 from .. import metrics
+from ..durations import Duration
 from ..gate import Gate
 from ..gate_ticket import tenant_key
 from ..patterns import Pattern, parse_pattern
 from ..policy.flows import ANY_ROUTE, Route
-from ..settings import Duration, as_tuple, optional_function, seconds
+from ..settings import as_tuple, optional_function, seconds
 from . import answers, status
 from .answers import Answer
 from .headers import DEADLINE_HEADERS, readers

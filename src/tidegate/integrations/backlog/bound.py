@@ -14,9 +14,10 @@ from typing import Generic, NamedTuple, NoReturn, TypedDict, TypeVar
 
 import anyio.to_thread
 
+from ...durations import Duration
 from ...errors import Overloaded, Reason
 from ...policy.triage import LONGEST_RETRY_AFTER
-from ...settings import Duration, checked_name, count, optional_function, seconds
+from ...settings import checked_name, count, optional_function, seconds
 from ...shed_log import Shed, ShedLog, logger
 from ...ticket import current_ticket
 from ...waking import running_loop

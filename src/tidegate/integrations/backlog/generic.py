@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from datetime import timedelta
 from typing import TYPE_CHECKING, Unpack
 
-from ...settings import Duration, checked_name
+from ...durations import Duration, in_seconds
+from ...settings import checked_name
 from ...ticket import Ticket
 from .bound import Bound, Options, Reading
 from .ledger import Ledger, MemoryLedger, RedisLedger, start_job
@@ -52,9 +52,7 @@ class Backlog(Bound):
         depth, now = self._depth() if self._depth else None, self._own_ledger.now()
         if self._oldest_age is None:
             return Reading(depth, None, now)
-        age = self._oldest_age()
-        if isinstance(age, timedelta):
-            age = age.total_seconds()
+        age = in_seconds(self._oldest_age())
         if age is None and depth:
             # A head that has expired often loses its timestamp, and is no younger for that.
             age = now - (self._oldest_at or now)

@@ -5,9 +5,9 @@ client = retry_refusals(pass_deadline(httpx.AsyncClient(), hosts=["runner.intern
 
 import sys
 from collections.abc import Iterable
-from datetime import timedelta
 from typing import Any, TypeVar
 
+from ...durations import Duration
 from .call import Options
 from .hosts import Hosts
 from .retries import Retries
@@ -30,9 +30,7 @@ def pass_deadline(client: Client, hosts: str | Iterable[str] = ()) -> Client:
     return client
 
 
-def retry_refusals(
-    client: Client, *, attempts: int = 3, max_wait: float | timedelta = 60, budget: float = 0.2
-) -> Client:
+def retry_refusals(client: Client, *, attempts: int = 3, max_wait: Duration = 60, budget: float = 0.2) -> Client:
     """Repeat `client`'s refused calls where that is safe, when the server asks, and while the deadline allows.
 
     `attempts` counts the first one. `max_wait` is the longest pause, and `budget` the retries that each call earns.

@@ -4,10 +4,11 @@ import random
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import timedelta
 from email.utils import mktime_tz, parsedate_tz
 from math import inf
 from threading import Lock
+
+from ...durations import Duration, in_seconds
 
 # Retries in the budget: a new client may retry at once, and a long calm cannot pay for a storm.
 _AT_FIRST = 10.0
@@ -15,8 +16,8 @@ _AT_MOST = 100.0
 
 
 class Retries:
-    def __init__(self, attempts: int, max_wait: float | timedelta, budget: float) -> None:
-        seconds = max_wait.total_seconds() if isinstance(max_wait, timedelta) else max_wait
+    def __init__(self, attempts: int, max_wait: Duration, budget: float) -> None:
+        seconds = in_seconds(max_wait)
         if type(attempts) is not int or attempts < 1:
             raise ValueError(f"attempts={attempts!r} must be a whole number from 1: it counts the first attempt")
         if not isinstance(seconds, int | float) or not 0 <= seconds < inf:
