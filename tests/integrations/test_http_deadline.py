@@ -14,7 +14,6 @@ from tidegate import DeadlineExceeded, Ticket
 from tidegate.integrations.http import pass_deadline, retry_refusals
 
 from .http_rig import (
-    KINDS,
     TIMEOUTS,
     Backend,
     Watched,
@@ -26,18 +25,6 @@ from .http_rig import (
     silence,
     stalled_body,
 )
-
-
-@pytest.fixture
-def backend():
-    with running(Backend()) as server:
-        yield server
-
-
-@pytest.fixture(params=KINDS)
-def call(request):
-    with calling(request.param) as call:
-        yield call
 
 
 def test_without_a_deadline_the_request_is_unchanged(call, backend):

@@ -14,19 +14,7 @@ from tidegate.integrations.http import pass_deadline, retry_refusals
 from tidegate.integrations.http.retries import asked_pause
 from tidegate.wsgi import GateMiddleware
 
-from .http_rig import KINDS, NO_CONNECTION, Backend, Watched, answer, calling, refusal, running
-
-
-@pytest.fixture
-def backend():
-    with running(Backend()) as server:
-        yield server
-
-
-@pytest.fixture(params=KINDS)
-def call(request):
-    with calling(request.param) as call:
-        yield call
+from .http_rig import NO_CONNECTION, Watched, answer, refusal, running
 
 
 def test_it_waits_as_told_and_marks_its_attempts(call, backend):

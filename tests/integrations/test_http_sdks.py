@@ -13,15 +13,9 @@ import pytest
 from tidegate import DeadlineExceeded, Ticket
 from tidegate.integrations.http import pass_deadline, retry_refusals
 
-from .http_rig import Backend, Watched, answer, endless_body, refusal, running, silence, stalled_body
+from .http_rig import Watched, answer, endless_body, refusal, silence, stalled_body
 
 HELLO = answer(body={"id": "hello", "choices": [], "content": []})
-
-
-@pytest.fixture
-def backend():
-    with running(Backend()) as server:
-        yield server
 
 
 @pytest.fixture(params=[openai.OpenAI, openai.AsyncOpenAI, anthropic.Anthropic, anthropic.AsyncAnthropic])

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from tests.support.journal import Journal
 from tests.support.servers import ASGI, until
 
 THREADS = 32
@@ -91,14 +92,13 @@ class Call:
         self.connection.close()
 
 
-class Probe:
+class Probe(Journal):
     def __init__(self, server, directory):
         self.server = server
-        self.directory = directory
+        super().__init__(directory)
         self._calls = []
         self._names = (f"holder{number}" for number in count())
         self._log_start = len(server.log())
-        (directory / "events").touch()
 
     def install(self, concurrency=1, *, install="protect", prefix="", options=None, **gate):
         """Give the app a fresh gate. `classes` are dicts, and `options` go to the middleware.
@@ -139,16 +139,6 @@ class Probe:
         self.until_gauges(waiting=before + 1)
         return call
 
-    def release(self, name="all"):
-        (self.directory / f"release-{name}").touch()
-
-    def events(self, *kinds):
-        lines = (self.directory / "events").read_text().split("\n")[:-1]
-        return [event for event in map(json.loads, lines) if event["event"] in kinds]
-
-    def names(self, kind):
-        return [event["name"] for event in self.events(kind)]
-
     def peak(self):
         """The most runs that were ever inside a handler at once."""
         return max(accumulate(1 if event["event"] == "start" else -1 for event in self.events("start", "end")))
@@ -172,9 +162,6 @@ class Probe:
     def until_logged(self, text):
         until(lambda: text in self.log(), explain=self.log)
 
-    def until_event(self, kind, name):
-        until(lambda: name in self.names(kind), explain=lambda: self.events("start", "end", "shed"))
-
     def until_gauges(self, **wanted):
         def gauges():
             snapshot = self.snapshot()
@@ -185,7 +172,7 @@ class Probe:
     def assert_clean(self):
         """The gauges read 0, and as many fresh requests as there are slots can run at once, and no more."""
         self.until_gauges(running=0, waiting=0)
-        (self.directory / "release-all").unlink(missing_ok=True)
+        self.hold_again()
         calls = [self.hold() for _ in range(self.snapshot()["concurrency"])]
         extra = self.send(name="extra")
         until(lambda: extra.answered() or self.snapshot()["waiting"])

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.servers.probe import Call
+from tests.support.journal import Journal
 from tests.support.redis_server import redis_server, url_of
 from tests.support.servers import ASGI, serve, until
 
@@ -42,15 +43,14 @@ def closing_call(call):
         call.hang_up()
 
 
-class Site:
+class Site(Journal):
     def __init__(self, directory):
-        self.directory = directory
+        super().__init__(directory)
         self.files = directory / "files"
         self.files.mkdir()
         self.servers = []
         self.stack = ExitStack()
         self.names_to_give = (f"run{number}" for number in count())
-        (directory / "events").touch()
 
     def store(self, kind):
         """The setting by which separate servers share."""
@@ -90,19 +90,6 @@ class Site:
         store = self.store(kind)
         return [self.serve(name, concurrency, store, **setup).worker() for _ in range(2)]
 
-    def release(self, name="all"):
-        (self.directory / f"release-{name}").touch()
-
-    def events(self, *kinds):
-        lines = (self.directory / "events").read_text().split("\n")[:-1]
-        return [event for event in map(json.loads, lines) if event["event"] in kinds]
-
-    def names(self, kind):
-        return [event["name"] for event in self.events(kind)]
-
-    def until_event(self, kind, name):
-        until(lambda: name in self.names(kind), explain=lambda: self.events("start", "end", "shed")[-20:])
-
     def note(self, event, pid=None):
         with open(self.directory / "events", "a") as events:
             events.write(json.dumps({"event": event, "name": None, "pid": pid}) + "\n")
@@ -126,7 +113,7 @@ class Site:
         """Nothing is held, and a request more than there are slots, dealt out to `workers`, leaves one waiting."""
         for worker in workers:
             worker.until(store_up=True, running=0, waiting=0, all_waiting=0, limit=concurrency)
-        (self.directory / "release-all").unlink(missing_ok=True)
+        self.hold_again()
         self.note("forget")
         calls = [workers[number % len(workers)].hold() for number in range(concurrency)]
         calls.append(workers[concurrency % len(workers)].queue())
