@@ -32,9 +32,10 @@ def compare(workload, seeds):
 
 
 def prediction_error(attempts):
-    """The median of |predicted - real| / real, over the attempts that queued and started."""
+    """The median of |predicted - real| / real, over the attempts that queued and started, if there are any."""
     waits = [(a.predicted_wait, a.started - a.sent) for a in attempts if a.predicted_wait is not None and a.started]
-    return median(abs(predicted - real) / real for predicted, real in waits if real)
+    errors = [abs(predicted - real) / real for predicted, real in waits if real]
+    return median(errors) if errors else None
 
 
 def returners_admitted(attempts):

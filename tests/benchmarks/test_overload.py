@@ -4,15 +4,17 @@ from collections import defaultdict
 
 from tidegate.simulation.traffic import draw_tasks
 
+from .overload.benchmark import report
 from .overload.callers import BROKEN
 from .overload.contenders import CONTENDERS
 from .overload.replay import replay
 from .overload.results import Results, sum_up
 from .overload.tables import markdown
+from .overload.together import join, load
 from .workloads import Workload, stream
 
 
-def test_a_short_replay_accounts_for_every_attempt():
+def test_a_short_replay_accounts_for_every_attempt(tmp_path):
     workload = Workload([stream(4.0, lambda random: 10.0, (60,), workers=2, tenants=["a", "b"])], workers=2)
     tasks = draw_tasks(workload.streams, 40, seed=0)
     contenders = {name: CONTENDERS[name] for name in ("uvicorn", "haproxy-short", "tidegate")}
@@ -38,4 +40,9 @@ def test_a_short_replay_accounts_for_every_attempt():
 
     labels = {name: each.label for name, each in contenders.items()}
     row = {name: sum_up(each) for name, each in replays.items()}
-    assert "| workload | uvicorn limit | HAProxy short | tidegate |" in markdown(Results(0, 50, labels, {"brief": row}))
+    results = Results([0], 50, labels, {"brief": row})
+    report(results, markdown(results), tmp_path)
+    twice = join([load(tmp_path), results])
+    assert twice.figures("tidegate") == results.figures("tidegate")
+    assert sum(twice.workloads["brief"]["tidegate"].outcomes.values()) == 2 * len(replays["tidegate"].attempts)
+    assert "| workload | uvicorn limit | HAProxy short | tidegate |" in markdown(twice)

@@ -55,6 +55,7 @@ def _join(callers, runs):
         attempt.started = clock.agent(run.started)
         attempt.busy = (run.ended - run.started) * clock.speed
         attempt.degraded = run.degraded
+        attempt.predicted_wait = run.predicted_wait * clock.speed or None
         # A run that ended too late for its answer to arrive was as useless as one that was stopped.
         attempt.cut = not attempt.on_time
         if run.due < clock.real(attempt.task.deadline_at(attempt.sent)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tidegate.simulation.outcome import Figures, figures
 
-from ..simulated import mean_figures
+from ..simulated import mean_figures, prediction_error, returners_admitted
 
 
 class Lag(NamedTuple):
@@ -21,13 +21,15 @@ class Result(NamedTuple):
     figures: Figures
     outcomes: dict  # attempts, by how they ended
     degraded: float  # the share of runs
+    wait_error: float | None  # of those who predict waits
+    returners_in: float
     most_busy: int  # workers at once; more than the pool would be an unfair advantage
     caller_lag: Lag
     service_lag: Lag
 
 
 class Results(NamedTuple):
-    seed: int
+    seeds: list
     speed: float
     labels: dict  # by contender
     workloads: dict  # by workload and then by contender, a Result
@@ -46,6 +48,8 @@ def sum_up(replay):
         figures=figures(replay.attempts),
         outcomes=dict(Counter(each.reason or "on time" for each in replay.attempts)),
         degraded=sum(each.degraded for each in runs) / max(len(runs), 1),
+        wait_error=prediction_error(replay.attempts),
+        returners_in=returners_admitted(replay.attempts),
         most_busy=max(accumulate(step for _, step in changes), default=0),
         caller_lag=_lag(replay.caller_lags),
         service_lag=_lag(replay.service_lags),
@@ -56,6 +60,10 @@ def plain(value):
     """`value` with its records as dictionaries, for JSON."""
     fields = value._asdict() if hasattr(value, "_asdict") else value
     return {name: plain(each) for name, each in fields.items()} if isinstance(fields, dict) else value
+
+
+def worst_lag(lags):
+    return Lag(*map(max, zip(*lags, strict=True)))
 
 
 def _lag(seconds):

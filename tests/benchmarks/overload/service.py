@@ -50,7 +50,9 @@ class Agent:
         try:
             await asyncio.sleep(due - started)
         finally:
-            self._journal.write(b"%d %f %f %f %d\n" % (key, started, due, monotonic(), degraded))
+            # Only a gate's ticket has one, and only if it queued.
+            predicted_wait = getattr(current_ticket(), "estimated_wait", 0.0)
+            self._journal.write(b"%d %f %f %f %f %d\n" % (key, started, due, monotonic(), predicted_wait, degraded))
 
 
 async def respond(send, status):

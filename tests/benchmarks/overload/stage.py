@@ -26,6 +26,7 @@ class Run(NamedTuple):
     started: float
     due: float
     ended: float
+    predicted_wait: float
     degraded: bool
 
 

@@ -2,19 +2,30 @@
 
 from ..simulated import cell
 from .callers import BROKEN
-from .targets import targets
+from .results import worst_lag
+from .targets import GATE, targets
 
 # Seconds of agent time. A second is a third of the shortest median run in the standard workloads.
 _TOLERATED_LAG = 1.0
 
 
 def markdown(results):
-    sections = [_figures(results), _targets(results), _lags(results)]
-    return "\n\n".join("\n".join(section) for section in sections) + "\n"
+    sections = [_figures(results), _targets(results), _honesty(results), _lags(results)]
+    return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
+
+
+def targets_by_seed(runs):
+    """How far each target moves between runs."""
+    rows = []
+    for same in zip(*map(targets, runs), strict=True):
+        ordered = sorted(same, key=lambda each: each.ratio)
+        spread = " to ".join(_ratio(each.ratio, each) for each in (ordered[0], ordered[-1]))
+        rows.append([ordered[0].figure, spread, f"{sum(each.met for each in same)} of {len(same)}"])
+    return "\n".join(_table(["figure", "single seeds", "seeds that meet it"], rows)) + "\n"
 
 
 def _figures(results):
-    yield f"Seed {results.seed}, replayed {results.speed:g} times faster."
+    yield f"Seed {', '.join(map(str, results.seeds))}, replayed {results.speed:g} times faster."
     yield "Each cell is tasks on time / missed % / waste % / seconds to a no.\n"
     rows = [[name, *(cell(each.figures) for each in row.values())] for name, row in results.workloads.items()]
     means = ["mean", *(cell(results.mean(contender)) for contender in results.labels)]
@@ -36,6 +47,14 @@ def _targets(results):
     return _table(["figure", "target", "measured", "met"], rows)
 
 
+def _honesty(results):
+    gate = {name: row[GATE] for name, row in results.workloads.items() if GATE in row}
+    rows = [
+        [name, f"{each.wait_error:.0%}", f"{each.returners_in:.0%}"] for name, each in gate.items() if each.wait_error
+    ]
+    return rows and _table(["workload", "median error of predicted waits", "returners who got in"], rows)
+
+
 def _ratio(ratio, target):
     return f"1/{1 / ratio:.3g}" if target.at_most and 0 < ratio < 1 else f"{ratio * 100:.4g}%"
 
@@ -46,18 +65,13 @@ def _lags(results):
     yield f"A run is disturbed if a 99th percentile passes {tolerated:g} ms or a connection breaks.\n"
     rows = []
     for name, row in results.workloads.items():
-        callers = _worst(each.caller_lag for each in row.values())
-        service = _worst(each.service_lag for each in row.values())
+        callers = worst_lag(each.caller_lag for each in row.values())
+        service = worst_lag(each.service_lag for each in row.values())
         broken = sum(each.outcomes.get(BROKEN, 0) for each in row.values())
         verdict = "**disturbed**" if broken or max(callers.p99, service.p99) > tolerated else "steady"
         lags = [" / ".join(f"{each:.1f}" for each in lag) for lag in (callers, service)]
         rows.append([name, *lags, broken, max(each.most_busy for each in row.values()), verdict])
     yield from _table(["workload", "callers", "service", "broken connections", "most workers busy", "run"], rows)
-
-
-def _worst(lags):
-    first, *others = lags
-    return first._make(map(max, zip(first, *others, strict=True)))
 
 
 def _table(heads, rows):
