@@ -1,10 +1,10 @@
 """The ticket that a gate makes."""
 
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Protocol
+from typing import Protocol, cast
 
 from .errors import Overloaded
-from .policy.flows import Request
+from .policy.flows import Request, Route
 from .ticket import Ticket
 from .waking import Alarm
 
@@ -55,6 +55,21 @@ class GateTicket(Request, Ticket):
         return Overloaded(
             self.reason, self.retry_after, class_name=self.route.lane.name, estimated_wait=self.estimated_wait
         )
+
+
+def _show_late_attributes() -> None:
+    """CPython stores an attribute compactly only if one of a class's first instances had it, up to about 28.
+
+    A server's first requests rarely wait, so every later waiter would pay for a dictionary.
+    """
+    ticket = GateTicket(cast(Route, None), None, 0.0, 0.0)
+    of_any_run = ("flow", "engine", "deadline_source", "outer", "optional", "_degraded", "_cut")
+    of_waiters = ("is_retry", "patience", "start_by", "estimated_wait", "alarm", "reason", "retry_after")
+    for name in of_any_run + of_waiters:
+        setattr(ticket, name, None)
+
+
+_show_late_attributes()
 
 
 def tenant_key(tenant: object) -> str | None:

@@ -178,7 +178,7 @@ class Exchange:
             await self._discard(DRAIN_BYTES)
 
     def _body_is_coming(self) -> bool:
-        return not self.stalled and not any(name == b"expect" for name, _ in self._scope["headers"])
+        return not self.stalled and b"expect" not in dict(self._scope["headers"])
 
     def _has_body(self) -> bool:
         for name, value in self._scope["headers"]:

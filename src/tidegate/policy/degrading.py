@@ -1,5 +1,7 @@
 """When a run should do the cheap version of its work."""
 
+from math import inf
+
 from .flows import Flow, Request
 from .forecast import Forecast
 from .pool import Pool
@@ -14,17 +16,26 @@ _MEMORY = 127 / 128
 def decide(pool: Pool, forecast: Forecast, request: Request, now: float) -> bool:
     """Whether a full run would likely miss its deadline or get others shed. Asked once, by a started request."""
     route = request.route
-    full = forecast.curve(route, now, cheap=False)
-    request.cheap = (bool(full.times) and full.chance(request.deadline - now) < 0.5) or any(
+    request.cheap = _would_be_late(forecast, request, now) or any(
         _is_at_risk(forecast, flow, route.cheap_share, now) for flow in _kept_waiting_by(pool, request)
     )
     route.cheap_share = route.cheap_share * _MEMORY + request.cheap * (1 - _MEMORY)
     return request.cheap
 
 
+def _would_be_late(forecast: Forecast, request: Request, now: float) -> bool:
+    budget = request.deadline - now
+    if budget == inf or request.route.run_times.newest_fit(budget):
+        return False
+    full = forecast.curve(request.route, now, cheap=False)
+    return bool(full.times) and full.chance(budget) < 0.5
+
+
 def _kept_waiting_by(pool: Pool, request: Request) -> list[Flow]:
     """A run owes nothing to a lower class, or to a flow that already holds more slots than its own."""
     own = request.flow
+    if not pool.waiting:
+        return [own]
     lanes = [lane for lane in pool.lanes[: request.route.lane.rank + 1] if lane.waiting]
     longest = [next(iter(lane.longest_flows())) for lane in lanes]
     rivals = [flow for flow in longest if flow.route.lane is not own.route.lane or flow.held <= own.held]

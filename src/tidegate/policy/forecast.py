@@ -14,7 +14,7 @@ QUEUE_TURNS = 7.5
 # No strain refuses a wait that is below this share of the request's patience.
 STANDING_PATIENCE = 0.05
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
-CAUTION = 1.0
+CAUTION = 1.5
 _ENOUGH_CHEAP_RUNS = 4
 
 

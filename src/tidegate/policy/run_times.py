@@ -7,12 +7,14 @@ exactly that much.
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from math import inf, sqrt
 from typing import NamedTuple
 
 WINDOW = 256
 # The newest runs replace the window when they differ from it by this many standard errors.
 _SHIFT = 3.5
+_NEWEST = 8
 
 Run = tuple[float, bool]  # seconds, and whether the run completed
 
@@ -64,6 +66,12 @@ class RunTimes:
         self.runs.append((seconds, complete))
         self.unread += 1
 
+    def newest_fit(self, budget: float) -> bool:
+        """Whether enough of the newest runs completed within `budget` to show, without a fit, that most do."""
+        if len(self.runs) < _NEWEST:
+            return False
+        return all(complete and seconds <= budget for seconds, complete in islice(reversed(self.runs), _NEWEST))
+
     def refit(self, ages: Iterable[float], guess: float | None) -> None:
         """Estimate anew from the runs that have ended and the `ages` of those still going."""
         if self.unread:
@@ -88,7 +96,7 @@ class RunTimes:
     def _forget_before_shift(self) -> None:
         """Drop the older runs if the newest rank too high or too low among them to be more of the same."""
         times = [seconds for seconds, _ in self.runs]
-        for newest in (8, 16, 32):
+        for newest in (_NEWEST, 2 * _NEWEST, 4 * _NEWEST):
             older = sorted(times[:-newest])
             if len(older) < newest:
                 return

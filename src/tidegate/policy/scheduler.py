@@ -25,7 +25,7 @@ from collections.abc import Callable
 from ..errors import Reason
 from . import degrading
 from .adaptive import AdaptiveLimit
-from .flows import CLAIMING, ENDED, OFFERED, QUEUED, REFUSED, STARTED, Flow, Lane, Request, Route
+from .flows import CLAIMING, ENDED, NEW, OFFERED, QUEUED, REFUSED, STARTED, Flow, Lane, Request, Route
 from .peers import Peers
 from .pool import Pool
 from .rules import Rules
@@ -195,6 +195,7 @@ class Scheduler:
 
     def refuse(self, request: Request, reason: Reason, now: float, retry_after: float | None = None) -> None:
         """Shed a request that neither waits nor holds a slot."""
+        at_door = request.state == NEW
         request.state = REFUSED
         request.reason = reason
         if request.optional:
@@ -208,7 +209,7 @@ class Scheduler:
         elif reason is not Reason.ABANDONED:
             if self.triage.forecast.blames_the_queue(request, now):
                 request.flow.note_loss()
-            self.triage.tell_when_to_return(request, now)
+            self.triage.tell_when_to_return(request, now, at_door=at_door)
 
     def displace_last(self, flow: Flow, now: float) -> bool:
         """Shed the flow's last waiter. If it is another worker's, wake that worker and return False."""

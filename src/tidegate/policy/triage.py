@@ -77,11 +77,14 @@ class Triage:
         refusal = self.judge(request, now) or (self.is_full(request) and not self.gives_way_to(request))
         return not refusal, request.estimated_wait
 
-    def tell_when_to_return(self, request: Request, now: float) -> None:
+    def tell_when_to_return(self, request: Request, now: float, *, at_door: bool) -> None:
         """Wait out the queue, and the callers who were told to return before this one."""
         flow = request.flow
         place = flow.waiting + 1
-        request.estimated_wait = wait = self.forecast.wait(flow, place, now)
+        # At the door, `judge` has just estimated this very wait, unless the request would have passed retries.
+        if not (at_door and request.estimated_wait) or flow.retries:
+            request.estimated_wait = self.forecast.wait(flow, place, now)
+        wait = request.estimated_wait
         # Every worker makes promises of its own.
         promised = max(flow.promised_until - now, 0.0) + wait / place * self._peers.workers
         flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)

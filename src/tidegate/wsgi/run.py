@@ -12,6 +12,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ..gate_ticket import GateTicket
+from ..policy.flows import REFUSED
 from ..shed_log import logger
 from ..wire import answers, error_pages
 from ..wire.answers import Answer
@@ -19,6 +20,7 @@ from ..wire.door import DOWNLOAD_RATE, Door
 from . import connection, watchdog
 from .upload import Upload, drain
 
+_STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
 # The runs that occupy one of this process's threads, whichever gate they belong to.
 occupied: set[int] = set()
 
@@ -136,7 +138,8 @@ class Run:
             watchdog.watched.pop(id(self), None)
             occupied.discard(id(self))
             activity.last_end = monotonic()
-            self._door.engine.finish(ticket, self._complete and self._status < "4")
+            if ticket.state != REFUSED:
+                self._door.engine.finish(ticket, self._complete and self._status < "4")
 
     def __del__(self) -> None:
         # Test clients, and some middleware, never call `close()`.
@@ -155,7 +158,7 @@ class Run:
 
     def _respond(self, answer: Answer) -> list[bytes]:
         self.drain()
-        status = f"{answer.status} {HTTPStatus(answer.status).phrase}"
+        status = _STATUS_LINES[answer.status]
         if self._status:
             self._start_response(status, answer.text_headers(), sys.exc_info())
         else:

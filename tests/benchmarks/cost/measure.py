@@ -12,11 +12,12 @@ from collections import defaultdict
 from contextlib import closing
 from functools import partial
 from itertools import cycle
+from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from tidegate import Gate, RequestClass, asgi, metrics, protect, wsgi
+from tidegate import Gate, asgi, metrics, protect, wsgi
 
 from . import clients, in_the_run, jobs, peers, runners, status, stores
 from .queueing import Crowd, bytes_per_waiter
@@ -41,6 +42,18 @@ def busy_workers(store, holders):
     holders += [hold_a_slot(each) for each in gates]
     turns = cycle([asgi.GateMiddleware(asgi_app, gate=each) for each in gates])
     return lambda *request: next(turns)(*request)
+
+
+async def overloaded(holders):
+    """A gate that refuses in the dearest way: on its predicted wait, under a standing overload."""
+    full, random = Gate(16, max_wait=3000, routes=[ROUTE], name="full"), Random(0)
+    route = full._engine.lane(None).route(ROUTE)
+    for _ in range(300):
+        route.learn(random.lognormvariate(5, 1), complete=True, cheap=False)
+    holders += [hold_a_slot(full) for _ in range(28)]
+    await asyncio.sleep(0)
+    route.flows[None].strain = 3
+    return full
 
 
 def protected(app, gate):
@@ -99,9 +112,8 @@ async def time_requests(rounds):
     def gated_asgi(gate):
         return asgi.GateMiddleware(asgi_app, gate=gate)
 
-    # It refuses on its predicted wait, the dearest way.
-    refusing = Gate(1, classes=[RequestClass("a", routes=[ROUTE], service_time=10_000)], name="full")
-    holders = [hold_a_slot(refusing)]
+    holders = []
+    refusing = await overloaded(holders)
     four_workers = busy_workers(stores.fresh_host(), holders)
     await asyncio.sleep(0)
     with (
@@ -127,7 +139,7 @@ async def time_requests(rounds):
             "asgi refusal": on_asgi(gated_asgi(refusing), status=429),
             "wsgi": on_wsgi(wsgi.GateMiddleware(wsgi_app, gate=gate(), threads=16), **on_socket),
             "wsgi refusal": on_wsgi(
-                wsgi.GateMiddleware(wsgi_app, gate=refusing, threads=16), status="429 Too Many Requests", **on_socket
+                wsgi.GateMiddleware(wsgi_app, gate=refusing, threads=64), status="429 Too Many Requests", **on_socket
             ),
             "starlette": on_asgi(protected(peers.starlette_app(), gate())),
             "flask": on_wsgi(protected(peers.flask_app(), gate())),
