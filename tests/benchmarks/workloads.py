@@ -90,11 +90,16 @@ VARIED = {
     "2-workers": Workload([stream(surge(0.6, 2.0), workers=2)], workers=2),
     "64-workers": Workload([stream(surge(0.7, 1.5), workers=64)], workers=64),
     "400-workers": Workload([stream(bursts(0.6, 2.0, 40, 400), agent_work(30), (300,), workers=400)], workers=400),
+    "long-bursts": Workload([stream(bursts(0.5, 2.5, 100, 400), attempts=1)]),
     "waves": Workload([stream(bursts(0.5, 4.0, 200, 600))]),
     "stall": Workload([stream(0.8, deadlines=(120, 900))], stall=(1200, 1800)),
     "brim": Workload([stream(1.0)]),
     "spikes": Workload([stream(bursts(0.4, 10.0, 5, 200))]),
     "many-tenants": Workload([stream(surge(0.7, 2.0), deadlines=(60,), tenants=[str(n) for n in range(5000)])]),
+    "20-tenants": Workload([stream(surge(0.7, 2.0), tenants=[str(n) for n in range(20)])]),
+    "10-routes": Workload(
+        [stream(surge(0.07, 0.2), agent_work(4 + 3 * n), (60 + 20 * n,), route=f"route{n}") for n in range(10)]
+    ),
     "three-way": Workload(
         [
             stream(bursts(0.3, 1.2, 60, 400), agent_work(4), (30,)),

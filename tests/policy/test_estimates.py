@@ -73,21 +73,36 @@ def overload(rig, rounds, arrivals=40, **fields):
 def test_a_standing_overload_shortens_the_queue_until_it_has_passed():
     rig = learned(1, seconds=1, max_wait=30.5)
     assert overload(rig, 3) == 30
-    assert overload(rig, 200) == 1
+    assert overload(rig, 500) == 1
     while rig.having(STARTED):
         rig.advance(1)
         rig.finish(rig.having(STARTED)[0])
     assert overload(rig, 1) == 30
 
 
-@pytest.mark.parametrize(("arrivals", "length"), [(2, 7), (3, 3), (4, 2)])
+@pytest.mark.parametrize(("arrivals", "length"), [(2, 6), (3, 3), (4, 2)])
 def test_the_harder_the_overload_the_shorter_the_queue(arrivals, length):
-    assert overload(learned(1, seconds=1, max_wait=30.5), 400, arrivals) == length
+    assert overload(learned(1, seconds=1, max_wait=30.5), 1000, arrivals) == length
+
+
+def test_spare_slots_end_an_overload_though_a_long_run_goes_on():
+    rig = learned(8, seconds=1, max_wait=3.1)
+    rig.arrive().flow.strain = 4
+    rig.learn(1, times=15)
+    rig.burst(7)
+    assert queued(rig.burst(10, attempt=2)) == 10
+
+
+def test_spare_slots_that_a_class_may_not_use_do_not_hide_its_overload():
+    rig = Rig(8, classes=[RequestClass("a", concurrency=1)], max_wait=30.5)
+    rig.learn(1)
+    overload(rig, 100)
+    assert rig.arrive().flow.is_overloaded()
 
 
 def test_a_queue_that_is_fed_in_batches_lasts_from_one_to_the_next():
     rig = learned(1, seconds=1, max_wait=30.5)
-    for turn in range(600):
+    for turn in range(1500):
         if turn % 12 == 0:
             rig.burst(100)
         assert rig.having(STARTED)
@@ -109,7 +124,7 @@ def test_under_a_standing_overload_a_retry_does_not_queue():
 @pytest.mark.parametrize(("deadline", "affordable"), [(inf, 30), (16, 15)])
 def test_under_a_standing_overload_callers_stay_away_for_as_long_as_they_could_have_waited(deadline, affordable):
     rig = learned(1, seconds=1, max_wait=30)
-    overload(rig, 200, arrivals=3)
+    overload(rig, 400, arrivals=3)
     told = [request.retry_after for request in rig.burst(200, deadline=deadline) if request.state == REFUSED]
     assert (min(told), max(told)) == pytest.approx((affordable / 1.5, affordable), rel=0.02)
 

@@ -9,7 +9,7 @@ from .pool import Pool
 # Above this share of degraded runs, full runs do not fit the capacity, and any queue is a reason to degrade.
 _STANDING = 1 / 3
 # Above this strain, requests are being shed already.
-_LOSING = 0.1
+_LOSING = 0.02
 _MEMORY = 127 / 128
 
 

@@ -10,7 +10,7 @@ from .run_times import Curve
 KEEP_CALM = 0.8
 KEEP_OVERLOADED = 0.97
 # At a strain of 1, a request waits for as long as the pool takes to free this many slots.
-QUEUE_TURNS = 7.5
+QUEUE_TURNS = 6.5
 # No strain refuses a wait that is below this share of the request's patience.
 STANDING_PATIENCE = 0.05
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
@@ -106,7 +106,7 @@ class Forecast:
             queued = lane.waiting - flow.waiting
             rival_mean = max(self._queued_work(lane, now) - flow.waiting * mean, 0.0) / queued or mean
             rival_held = (lane.backlogged_held - flow.filed_held) / rivals
-            turns = max(0.0, place + (flow.held - rival_held) / 2)
+            turns = max(0.0, place + flow.held - rival_held)
             ahead = min(queued, rivals * turns * (mean / rival_mean if rival_held >= 1 else 1))
             starts += ahead
             work += ahead * rival_mean

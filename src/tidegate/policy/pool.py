@@ -4,6 +4,7 @@ from math import ceil, inf
 
 from .flows import Flow, Lane, Request, Route
 from .rules import Rules
+from .strain import SPARE
 
 
 class Pool:
@@ -77,10 +78,10 @@ class Pool:
         request.started = flow.served_at = self.last_start = now
         if flow.waiting:
             route.lane.refile(flow)
-        if flow.lost or flow.strain:
-            flow.note_start()
-        if route.lost or route.strain:
-            route.note_start()
+        if flow.lost or flow.strain or route.lost or route.strain:
+            at_ease = self.room(route.lane) >= SPARE * route.lane.cap
+            flow.note_start(at_ease)
+            route.note_start(at_ease)
 
     def release(self, request: Request) -> None:
         flow = request.flow

@@ -3,9 +3,12 @@
 # One start counts no more losses than this, so a burst, however large, barely shows.
 MOST_STRAIN = 4
 # Above this strain an overload stands.
-STANDING = 1 / 3
-_REMEMBERED_STARTS = 48
-_NEGLIGIBLE = 0.005
+STANDING = 0.15
+# A start that leaves this share of the slots free shows that an overload is ending.
+SPARE = 0.25
+_EASE = 0.8
+_REMEMBERED_STARTS = 256
+_NEGLIGIBLE = 0.001
 
 
 class Strained:
@@ -21,8 +24,10 @@ class Strained:
         self.strain = 0.0
         self.lost = 0  # since the last start: shed, or kept waiting until the run was late
 
-    def note_start(self) -> None:
+    def note_start(self, at_ease: bool) -> None:
         strain = self.strain + (min(self.lost, MOST_STRAIN) - self.strain) / _REMEMBERED_STARTS
+        if at_ease:
+            strain *= _EASE
         self.strain, self.lost = strain if strain > _NEGLIGIBLE else 0.0, 0
 
     def note_idle(self) -> None:
