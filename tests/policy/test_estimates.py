@@ -85,11 +85,12 @@ def test_the_harder_the_overload_the_shorter_the_queue(arrivals, length):
     assert overload(learned(1, seconds=1, max_wait=30.5), 1000, arrivals) == length
 
 
-def test_spare_slots_end_an_overload_though_a_long_run_goes_on():
-    rig = learned(8, seconds=1, max_wait=3.1)
+@pytest.mark.parametrize("concurrency", [2, 8])
+def test_spare_slots_end_an_overload_though_a_long_run_goes_on(concurrency):
+    rig = learned(concurrency, seconds=1, max_wait=30)
     rig.arrive().flow.strain = 4
     rig.learn(1, times=15)
-    rig.burst(7)
+    rig.burst(concurrency - 1)
     assert queued(rig.burst(10, attempt=2)) == 10
 
 

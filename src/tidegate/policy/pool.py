@@ -79,7 +79,7 @@ class Pool:
         if flow.waiting:
             route.lane.refile(flow)
         if flow.lost or flow.strain or route.lost or route.strain:
-            at_ease = self.room(route.lane) >= SPARE * route.lane.cap
+            at_ease = not request.has_queued() and self.room(route.lane) >= int(SPARE * route.lane.cap)
             flow.note_start(at_ease)
             route.note_start(at_ease)
 

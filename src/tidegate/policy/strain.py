@@ -4,7 +4,7 @@
 MOST_STRAIN = 4
 # Above this strain an overload stands.
 STANDING = 0.15
-# A start that leaves this share of the slots free shows that an overload is ending.
+# A start that did not wait, and leaves this share of the slots free, shows that an overload is ending.
 SPARE = 0.25
 _EASE = 0.8
 _REMEMBERED_STARTS = 256
