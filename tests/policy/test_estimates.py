@@ -7,6 +7,7 @@ import pytest
 
 from tidegate import RequestClass
 from tidegate.policy.flows import QUEUED, REFUSED, STARTED
+from tidegate.policy.rows import write_row
 from tidegate.policy.run_times import RunTimes
 
 from .rig import Rig, queued, reasons
@@ -110,6 +111,13 @@ def test_a_queue_that_is_fed_in_batches_lasts_from_one_to_the_next():
         overload(rig, 1, arrivals=0)
 
 
+def test_strain_passes_to_other_workers_in_a_row():
+    first, second = (learned(1, seconds=1, max_wait=30.5) for _ in range(2))
+    overload(first, 500)
+    second.scheduler.peers.absorb("first", write_row(first.pool, True, 32))
+    assert second.arrive().flow.strain == first.arrive().flow.strain > 3
+
+
 def test_refused_retries_do_not_make_an_overload():
     assert overload(learned(1, seconds=1, max_wait=30.5), 100, attempt=2) == 30
 
@@ -128,6 +136,16 @@ def test_under_a_standing_overload_callers_stay_away_for_as_long_as_they_could_h
     overload(rig, 400, arrivals=3)
     told = [request.retry_after for request in rig.burst(200, deadline=deadline) if request.state == REFUSED]
     assert (min(told), max(told)) == pytest.approx((affordable / 1.5, affordable), rel=0.02)
+
+
+def test_promises_do_not_outlive_the_callers_of_an_overload():
+    rig = learned(1, seconds=1, max_wait=3.1)
+    overload(rig, 100)
+    while rig.having(STARTED):
+        rig.advance(1)
+        rig.finish(rig.having(STARTED)[0])
+    rig.advance(1)
+    assert rig.burst(5)[-1].retry_after <= 4 * 1.5
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def decide(pool: Pool, forecast: Forecast, request: Request, now: float) -> bool
 
 def _would_be_late(forecast: Forecast, request: Request, now: float) -> bool:
     budget = request.deadline - now
-    if budget == inf or request.route.run_times.newest_fit(budget):
+    if budget == inf or request.route.run_times.newest_within(budget):
         return False
     full = forecast.curve(request.route, now, cheap=False)
     return bool(full.times) and full.chance(budget) < 0.5

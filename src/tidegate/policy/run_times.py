@@ -66,7 +66,7 @@ class RunTimes:
         self.runs.append((seconds, complete))
         self.unread += 1
 
-    def newest_fit(self, budget: float) -> bool:
+    def newest_within(self, budget: float) -> bool:
         """Whether enough of the newest runs completed within `budget` to show, without a fit, that most do."""
         if len(self.runs) < _NEWEST:
             return False

@@ -87,14 +87,15 @@ class Triage:
         wait = request.estimated_wait
         # Every worker makes promises of its own.
         promised = max(flow.promised_until - now, 0.0) + wait / place * self._peers.workers
-        flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
         # The more run times vary, the longer until a slot is likely free.
         likely = max(wait, promised) * (1 + min(1.0, flow.route.run_times.curve.spread))
         if flow.is_overloaded():
             # Promises pile up without end, and only the overload's end brings a turn. So the caller stays away for
             # as long as it could have waited here.
-            affordable = min(flow.route.lane.max_wait, self.forecast.last_useful_start(request, now) - now)
-            likely = max(wait, min(likely, affordable / _JITTER))
+            max_wait = flow.route.lane.max_wait
+            affordable = min(max_wait, self.forecast.last_useful_start(request, now) - now)
+            likely, promised = max(wait, min(likely, affordable / _JITTER)), min(promised, max_wait)
+        flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
         # Without evidence, a second is the least that every client understands.
         soonest = min(likely or 1.0, LONGEST_RETRY_AFTER / _JITTER)
         request.retry_after = soonest * (1 + self._random() * (_JITTER - 1))
