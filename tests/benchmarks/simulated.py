@@ -38,9 +38,14 @@ def prediction_error(attempts):
     return median(errors) if errors else None
 
 
-def returners_admitted(attempts):
-    """The share of callers who came back when told and then got a slot."""
-    return fmean([each.started is not None for each in attempts if each.number > 1] or [1])
+def returners(attempts):
+    """How many callers came back after a failure, and how many of them got a slot."""
+    admitted = [each.started is not None for each in attempts if each.number > 1]
+    return len(admitted), sum(admitted)
+
+
+def share_in(came_back, admitted):
+    return f"{admitted / came_back:.0%}" if came_back else "none"
 
 
 def cell(result):
@@ -55,7 +60,7 @@ def table(workloads, seeds):
         results, attempts = compare(workload, seeds)
         rows.append(list(results.values()))
         share = results["tidegate"].on_time / max(results[tuning].on_time for tuning in TUNINGS)
-        honesty = f"{share:.1%} | {prediction_error(attempts):.0%} | {returners_admitted(attempts):.0%}"
+        honesty = f"{share:.1%} | {prediction_error(attempts):.0%} | {share_in(*returners(attempts))}"
         yield f"| {name} | {' | '.join(map(cell, results.values()))} | {honesty} |"
     patient, short, gate = means = [mean_figures(column) for column in zip(*rows, strict=True)]
     yield f"| mean | {' | '.join(map(cell, means))} | | | |"

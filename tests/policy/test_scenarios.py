@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.benchmarks.simulated import compare, mean_figures, play_gate, prediction_error, returners_admitted
+from tests.benchmarks.simulated import compare, mean_figures, play_gate, prediction_error, returners
 from tests.benchmarks.workloads import STANDARD, VARIED
 from tidegate.policy import triage
 from tidegate.simulation.outcome import figures
@@ -18,7 +18,7 @@ def test_the_gate_beats_both_tunings_of_a_proxy():
         mean_figures(each[name] for each in results.values()) for name in ("patient", "short", "tidegate")
     )
     assert gate.missed < min(patient.missed, short.missed) / 1.9
-    assert gate.waste < patient.waste / 2.5
+    assert gate.waste < patient.waste / 2.7
     assert gate.no < patient.no / 4
     for name, each in results.items():
         assert each["tidegate"].on_time > 0.95 * max(each["patient"].on_time, each["short"].on_time), name
@@ -39,7 +39,8 @@ def test_service_resumes_after_a_long_stall():
 def test_the_gate_is_honest_about_passing_bursts():
     attempts = [each for seed in SEEDS for each in play_gate(VARIED["spikes"], seed)]
     assert prediction_error(attempts) < 0.3
-    assert returners_admitted(attempts) > 0.85
+    came_back, admitted = returners(attempts)
+    assert admitted > 0.85 * came_back
 
 
 def test_predictions_hold_with_more_runs_in_progress_than_are_remembered():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tidegate.simulation.outcome import Figures, figures
 
-from ..simulated import mean_figures, prediction_error, returners_admitted
+from ..simulated import mean_figures, prediction_error, returners
 
 
 class Lag(NamedTuple):
@@ -22,7 +22,7 @@ class Result(NamedTuple):
     outcomes: dict  # attempts, by how they ended
     degraded: float  # the share of runs
     wait_error: float | None  # of those who predict waits
-    returners_in: float
+    returners: tuple  # all, and those who got in
     most_busy: int  # workers at once; more than the pool would be an unfair advantage
     caller_lag: Lag
     service_lag: Lag
@@ -49,7 +49,7 @@ def sum_up(replay):
         outcomes=dict(Counter(each.reason or "on time" for each in replay.attempts)),
         degraded=sum(each.degraded for each in runs) / max(len(runs), 1),
         wait_error=prediction_error(replay.attempts),
-        returners_in=returners_admitted(replay.attempts),
+        returners=returners(replay.attempts),
         most_busy=max(accumulate(step for _, step in changes), default=0),
         caller_lag=_lag(replay.caller_lags),
         service_lag=_lag(replay.service_lags),

@@ -1,6 +1,6 @@
 """The results as Markdown."""
 
-from ..simulated import cell
+from ..simulated import cell, share_in
 from .callers import BROKEN
 from .results import worst_lag
 from .targets import GATE, targets
@@ -50,7 +50,7 @@ def _targets(results):
 def _honesty(results):
     gate = {name: row[GATE] for name, row in results.workloads.items() if GATE in row}
     rows = [
-        [name, f"{each.wait_error:.0%}", f"{each.returners_in:.0%}"] for name, each in gate.items() if each.wait_error
+        [name, f"{each.wait_error:.0%}", share_in(*each.returners)] for name, each in gate.items() if each.wait_error
     ]
     return rows and _table(["workload", "median error of predicted waits", "returners who got in"], rows)
 

@@ -42,7 +42,7 @@ def _join(results):
         outcomes=dict(sum(map(Counter, each.outcomes), Counter())),
         degraded=fmean(each.degraded),
         wait_error=None if None in each.wait_error else fmean(each.wait_error),
-        returners_in=fmean(each.returners_in),
+        returners=tuple(map(sum, zip(*each.returners, strict=True))),
         most_busy=max(each.most_busy),
         caller_lag=worst_lag(each.caller_lag),
         service_lag=worst_lag(each.service_lag),
