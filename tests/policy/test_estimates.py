@@ -71,13 +71,17 @@ def overload(rig, rounds, arrivals=40, **fields):
     return length
 
 
+def drain(rig):
+    while rig.having(STARTED):
+        rig.advance(1)
+        rig.finish(rig.having(STARTED)[0])
+
+
 def test_a_standing_overload_shortens_the_queue_until_it_has_passed():
     rig = learned(1, seconds=1, max_wait=30.5)
     assert overload(rig, 3) == 30
     assert overload(rig, 500) == 1
-    while rig.having(STARTED):
-        rig.advance(1)
-        rig.finish(rig.having(STARTED)[0])
+    drain(rig)
     assert overload(rig, 1) == 30
 
 
@@ -141,9 +145,7 @@ def test_under_a_standing_overload_callers_stay_away_for_as_long_as_they_could_h
 def test_promises_do_not_outlive_the_callers_of_an_overload():
     rig = learned(1, seconds=1, max_wait=3.1)
     overload(rig, 100)
-    while rig.having(STARTED):
-        rig.advance(1)
-        rig.finish(rig.having(STARTED)[0])
+    drain(rig)
     rig.advance(1)
     assert rig.burst(5)[-1].retry_after <= 4 * 1.5
 

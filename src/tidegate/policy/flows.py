@@ -100,7 +100,7 @@ class Flow(Strained):
         return max(self.strain, self.route.strain)
 
     def is_overloaded(self) -> bool:
-        return self.strain > STANDING or self.route.strain > STANDING
+        return self.total_strain() > STANDING
 
     def note_loss(self) -> None:
         self.lost += 1

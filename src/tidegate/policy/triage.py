@@ -94,7 +94,8 @@ class Triage:
             # as long as it could have waited here.
             max_wait = flow.route.lane.max_wait
             affordable = min(max_wait, self.forecast.last_useful_start(request, now) - now)
-            likely, promised = max(wait, min(likely, affordable / _JITTER)), min(promised, max_wait)
+            likely = max(wait, min(likely, affordable / _JITTER))
+            promised = min(promised, max_wait)
         flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
         # Without evidence, a second is the least that every client understands.
         soonest = min(likely or 1.0, LONGEST_RETRY_AFTER / _JITTER)

@@ -12,7 +12,6 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ..gate_ticket import GateTicket
-from ..policy.flows import REFUSED
 from ..shed_log import logger
 from ..wire import answers, error_pages
 from ..wire.answers import Answer
@@ -138,8 +137,7 @@ class Run:
             watchdog.watched.pop(id(self), None)
             occupied.discard(id(self))
             activity.last_end = monotonic()
-            if ticket.state != REFUSED:
-                self._door.engine.finish(ticket, self._complete and self._status < "4")
+            self._door.engine.finish(ticket, self._complete and self._status < "4")
 
     def __del__(self) -> None:
         # Test clients, and some middleware, never call `close()`.

@@ -25,6 +25,8 @@ def run(workloads=tuple(STANDARD), contenders=PEERS_AND_GATE, seed=0, speed=SPEE
     """Print the tables, write overload.md, overload.json and overload.png in `out`, and return the `Results`."""
     chosen = {name: CONTENDERS[name] for name in contenders}
     _check_programs(chosen)
+    out = Path(out)
+    out.mkdir(parents=True, exist_ok=True)
     results = Results([seed], speed, {name: each.label for name, each in chosen.items()}, {})
     for number, name in enumerate(workloads, 1):
         workload, title = WORKLOADS[name], f"[{number}/{len(workloads)}] {name}"
@@ -33,12 +35,11 @@ def run(workloads=tuple(STANDARD), contenders=PEERS_AND_GATE, seed=0, speed=SPEE
         row = results.workloads[name] = {contender: sum_up(each) for contender, each in replays.items()}
         lag = max(each.caller_lag.p99 for each in row.values())
         print(f" done, 99% of attempts sent within {lag:.1f} ms", file=sys.stderr)
-    report(results, markdown(results), Path(out))
+    report(results, markdown(results), out)
     return results
 
 
 def report(results, tables, out):
-    out.mkdir(parents=True, exist_ok=True)
     print(f"\n{tables}")
     (out / "overload.md").write_text(tables)
     (out / "overload.json").write_text(json.dumps(plain(results), indent=2) + "\n")

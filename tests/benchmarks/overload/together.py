@@ -52,5 +52,6 @@ def _join(results):
 if __name__ == "__main__":
     directories = [Path(each) for each in sys.argv[1:]] or sys.exit(__doc__)
     runs = sorted(map(load, directories), key=lambda run: run.seeds)
-    joined = join(runs)
-    report(joined, f"{markdown(joined)}\n{targets_by_seed(runs)}", directories[0].parent / "together")
+    joined, out = join(runs), directories[0].parent / "together"
+    out.mkdir(exist_ok=True)
+    report(joined, f"{markdown(joined)}\n{targets_by_seed(runs)}", out)
