@@ -65,6 +65,52 @@ def test_a_background_task_is_left_alone(probe):
     assert_slot_is_kept_past_the_deadline(probe)
 
 
+def assert_work_outlasts_the_hang_up(probe, call):
+    call.hang_up()
+    assert_slot_is_kept_past_the_deadline(probe)
+    assert probe.names("background") == ["done"]
+
+
+@on(*without(ASGI, "granian"))  # which sends the headers only with the body
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"status": 200, "length": 0},
+        {"status": 200, "length": 5, "text": "whole"},
+        {"status": 200, "length": 5, "method": "HEAD"},
+        {"status": 204},
+        {"status": 304},
+    ],
+    ids=["empty", "declared-length", "head", "204", "304"],
+)
+def test_a_caller_who_has_the_whole_answer_may_leave_before_the_last_message(probe, answer):
+    probe.install(classes=CANCELLABLE, install="plain")
+    call = probe.send("/whole-early", **answer)
+    assert (call.status, call.body.decode()) == (answer["status"], answer.get("text", ""))
+    assert_work_outlasts_the_hang_up(probe, call)
+
+
+@on(*ASGI)
+@pytest.mark.parametrize("length", [{"length": 6}, {}], ids=["a-byte-short", "no-length"])
+def test_a_caller_who_leaves_with_part_of_the_answer_cancels_the_run(probe, length):
+    probe.install(classes=CANCELLABLE, install="plain")
+    call = probe.send("/whole-early", status=200, text="whole", **length)
+    assert call.response.read(5) == b"whole"
+    call.hang_up()
+    probe.until_event("end", "answered")
+    assert probe.names("background") == []
+
+
+@on(*without(WATCHFUL, *ASGI))
+@pytest.mark.parametrize("path", ["/whole-early", "/afterwards"])
+def test_a_thread_keeps_its_time_once_its_caller_has_the_whole_answer(probe, path):
+    probe.install(classes=CANCELLABLE, install="plain")
+    call = probe.send(path)
+    assert (call.status, call.body) == (200, b"whole")
+    assert_work_outlasts_the_hang_up(probe, call)
+    assert probe.events("background")[0]["remaining"] is None
+
+
 @on(*ASGI)
 def test_a_def_endpoint_keeps_its_slot_until_its_thread_ends(probe):
     probe.install(classes=CANCELLABLE)

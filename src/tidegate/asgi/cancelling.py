@@ -1,10 +1,12 @@
 """Runs the app for a `cancellable` class: until it has answered, its deadline has passed or its caller has left."""
 
 from contextlib import suppress
+from math import inf
 
 from .. import waking
 from ..errors import DeadlineExceeded
 from ..gate_ticket import GateTicket
+from ..wire.framing import bytes_promised
 from .exchange import Exchange, ends_body
 from .listener import Listener
 from .types import App, Message, Scope
@@ -15,6 +17,7 @@ _GRACE = 0.05
 
 async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: Listener, ticket: GateTicket) -> None:
     caller_left = told = spared = False
+    owed = inf  # bytes, until the caller has the whole answer
     alarm = waking.async_alarm()
 
     def hang_up() -> None:
@@ -47,10 +50,16 @@ async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: 
         stop_watching()
 
     async def send(message: Message) -> None:
+        nonlocal owed
         # A thread that has outlasted the cancellation may still try to answer.
         if told or timer.expired():
             raise BrokenPipeError("the run was cancelled")
-        if ends_body(message):
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": list(message.get("headers", ()))}  # which may be an iterator
+            length = next((value for name, value in message["headers"] if name.lower() == b"content-length"), b"")
+            owed = bytes_promised(scope["method"], message["status"], length)
+        owed -= len(message.get("body", b""))
+        if owed <= 0 or ends_body(message):
             # What follows the answer, such as a background task, was not promised to be safe to cancel.
             spare()
             timer.reschedule(None)

@@ -16,6 +16,7 @@ from ..shed_log import logger
 from ..wire import answers, error_pages
 from ..wire.answers import Answer
 from ..wire.door import DOWNLOAD_RATE, Door
+from ..wire.framing import bytes_promised
 from . import connection, watchdog
 from .upload import Upload, drain
 
@@ -43,6 +44,7 @@ class Run:
     _close_body: Callable[[], object] | None = None
     _is_file = False
     _cut_off_at = inf
+    _sent: int | None = None  # bytes of body, from the first chunk on
 
     def __init__(self, door: Door, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self.ticket: GateTicket | None = None
@@ -101,10 +103,10 @@ class Run:
             chunks = run(iter, self._body)
             while (chunk := run(next, chunks, None)) is not None and not self._replacement:
                 sent = True
-                self._allow_time_for(chunk)
+                self._prepare_to_send(chunk)
                 yield chunk
                 self._cut_off_at = inf
-                if (ticket := self.ticket) and ticket.route.lane.cancellable:
+                if (ticket := self.ticket) and ticket.route.lane.cancellable and not self._has_answered():
                     ticket.ceiling().__enter__()
         except Exception as error:
             answer = self.answer_to(error)
@@ -173,7 +175,13 @@ class Run:
     def check_caller(self, now: float) -> None:
         socket, upload, ticket = self.socket, self.upload, self.ticket
         # A thread cannot be cancelled, but it can find that its time is up.
-        if ticket and ticket.route.lane.cancellable and socket is not None and connection.caller_left(socket):
+        if (
+            ticket
+            and ticket.route.lane.cancellable
+            and socket is not None
+            and connection.caller_left(socket)
+            and not self._has_answered()  # asked last, because the app's thread goes on meanwhile
+        ):
             ticket.call_off()
         if socket is not None and upload and now >= upload.cut_off_at and not upload.stalled:
             self.stalled = upload.stalled = True
@@ -199,18 +207,27 @@ class Run:
             if self._replacement:
                 return len
         self._status = status
+        self._headers = headers
         start = self._start_response
         self._servers_write = start(status, headers, exc_info) if exc_info else start(status, headers)
         return self._write
 
     def _write(self, chunk: bytes) -> None:
-        self._allow_time_for(chunk)
+        self._prepare_to_send(chunk)
         try:
             self._servers_write(chunk)
         finally:
             self._cut_off_at = inf
 
-    def _allow_time_for(self, chunk: bytes) -> None:
+    def _has_answered(self) -> bool:
+        """What follows a whole answer, such as a callback on closing, was not promised to be safe to cut."""
+        if self._complete or self._sent is None or not self._status:
+            return self._complete
+        length = next((value for name, value in self._headers if name.lower() == "content-length"), "")
+        return self._sent >= bytes_promised(self._environ["REQUEST_METHOD"], int(self._status[:3]), length)
+
+    def _prepare_to_send(self, chunk: bytes) -> None:
+        self._sent = (self._sent or 0) + len(chunk)
         self._cut_off_at = monotonic() + self._door.stall_seconds + len(chunk) / DOWNLOAD_RATE
 
     def _lend_file(self, body: Any) -> Iterable[bytes]:

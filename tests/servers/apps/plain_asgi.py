@@ -44,6 +44,15 @@ def build(stage):
                 response = Response(background=BackgroundTask(stage.note, "background", "done"))
             case "afterwards":
                 response = Response(background=BackgroundTask(hold, request.query_params["name"]))
+            case "whole-early":
+                query = request.query_params
+                length = [(b"content-length", query["length"].encode())] if "length" in query else []
+                await send({**START, "status": int(query["status"]), "headers": length})
+                if "text" in query:
+                    await send({"type": "http.response.body", "body": query["text"].encode(), "more_body": True})
+                await hold("answered")
+                await send({"type": "http.response.body"})
+                return stage.note("background", "done")
             case "trailers":
                 await send({**START, "trailers": True})
                 await send({"type": "http.response.body", "body": b"whole"})

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 
 from werkzeug.wsgi import ClosingIterator, wrap_file
 
-from tidegate import Overloaded
+from tidegate import Overloaded, current_ticket
 
 TEXT = [("Content-Type", "text/plain")]
 
@@ -22,6 +22,15 @@ def build(stage):
         stage.hold("raise-late")
         raise RuntimeError("late")
 
+    def work_on():
+        with stage.running("answered"):
+            stage.hold("answered")
+        stage.note("background", "done", remaining=current_ticket().remaining())
+
+    def whole_early():
+        yield b"whole"
+        work_on()
+
     def app(environ, start_response):
         case, upload = environ["PATH_INFO"][1:], environ["wsgi.input"]
         if case == "stream":
@@ -33,6 +42,9 @@ def build(stage):
         if case == "empty":
             start_response("204 No Content", [])
             return []
+        if case in ("whole-early", "afterwards"):
+            start_response("200 OK", [*TEXT, ("Content-Length", "5")])
+            return whole_early() if case == "whole-early" else ClosingIterator([b"whole"], work_on)
         write = start_response("500 Mine" if case == "own-500" else "200 OK", [*TEXT])
         match case:
             case "other":
