@@ -20,7 +20,8 @@ from .errors import Reason
 from .gate_ticket import GateTicket
 from .observer import Observer
 from .policy import tally as cells
-from .policy.flows import NEW, OFFERED, QUEUED, REFUSED, STARTED, Lane, Route
+from .policy.flows import NEW, OFFERED, QUEUED, REFUSED, STARTED, Route
+from .policy.lanes import Lane
 from .policy.scheduler import Scheduler
 from .settings import Settings
 from .shed_log import Shed, ShedLog

@@ -12,7 +12,8 @@ from . import waking
 from .engine import Engine
 from .errors import DeadlineExceeded, Overloaded
 from .gate_ticket import GateTicket
-from .policy.flows import REFUSED, STARTED, Lane
+from .policy.flows import REFUSED, STARTED
+from .policy.lanes import Lane
 from .slot import child_ticket
 from .ticket import CURRENT
 

@@ -10,7 +10,7 @@ from .engine import Engine
 from .fanout import Item, Mapped, Result, map_async, map_threads
 from .gate_ticket import tenant_key
 from .notes import Notes
-from .policy.flows import Lane
+from .policy.lanes import Lane
 from .settings import Changes, RequestClass, Settings, checked_name, count, optional_function, seconds
 from .shed_log import Shed
 from .slot import Slot

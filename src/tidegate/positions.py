@@ -20,7 +20,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from .policy.flows import Flow, Lane, Request
+from .policy.flows import Flow, Request
+from .policy.lanes import Lane
 
 if TYPE_CHECKING:
     from .engine import Engine

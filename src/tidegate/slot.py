@@ -7,7 +7,8 @@ from . import native, waking
 from .engine import Engine
 from .errors import DeadlineExceeded
 from .gate_ticket import GateTicket
-from .policy.flows import ENDED, REFUSED, STARTED, Lane
+from .policy.flows import ENDED, REFUSED, STARTED
+from .policy.lanes import Lane
 from .ticket import CURRENT, Ceiling, Ticket
 
 

@@ -1,6 +1,6 @@
 """Overload workloads, in seconds of agent time. Load 1.0 is exactly the service's capacity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 
@@ -81,6 +81,10 @@ def _pareto(random):
     return min(5 * random.paretovariate(1.3), 1000)
 
 
+def _named(count, prefix=""):
+    return [f"{prefix}{n}" for n in range(count)]
+
+
 # Other shapes of run time, other pool sizes and other troubles, as a check against tuning to the seven.
 VARIED = {
     "fixed": Workload([stream(surge(0.7, 2.0), lambda random: 15.0, (30, 60))]),
@@ -95,10 +99,14 @@ VARIED = {
     "stall": Workload([stream(0.8, deadlines=(120, 900))], stall=(1200, 1800)),
     "brim": Workload([stream(1.0)]),
     "spikes": Workload([stream(bursts(0.4, 10.0, 5, 200))]),
-    "many-tenants": Workload([stream(surge(0.7, 2.0), deadlines=(60,), tenants=[str(n) for n in range(5000)])]),
-    "20-tenants": Workload([stream(surge(0.7, 2.0), tenants=[str(n) for n in range(20)])]),
+    "many-tenants": Workload([stream(surge(0.7, 2.0), deadlines=(60,), tenants=_named(5000))]),
+    "20-tenants": Workload([stream(surge(0.7, 2.0), tenants=_named(20))]),
     "10-routes": Workload(
         [stream(surge(0.07, 0.2), agent_work(4 + 3 * n), (60 + 20 * n,), route=f"route{n}") for n in range(10)]
+    ),
+    "routes-30-tenants": Workload([replace(each, tenants=_named(30)) for each in STANDARD["routes"].streams]),
+    "10-noisy": Workload(
+        [stream(0.25, tenants=_named(8, "quiet-")), stream(surge(0.2, 4.0), tenants=_named(10), protected=False)]
     ),
     "three-way": Workload(
         [

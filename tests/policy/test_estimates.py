@@ -99,6 +99,27 @@ def test_spare_slots_end_an_overload_though_a_long_run_goes_on(concurrency):
     assert queued(rig.burst(10, attempt=2)) == 10
 
 
+@pytest.mark.parametrize(("others", "is_kept"), [("abcdefg", True), ("aaaaaaa", False)], ids=["many", "one"])
+def test_strain_outlasts_an_idle_moment_only_among_many_flows(others, is_kept):
+    rig = learned(8, seconds=1)
+    for tenant in others:
+        rig.arrive(tenant=tenant)
+    request = rig.arrive(tenant="strained")
+    request.flow.strain = 1
+    rig.finish(request)
+    assert request.flow.is_overloaded() is is_kept
+
+
+def test_a_tenant_who_returns_after_an_overload_is_not_degraded():
+    rig = learned(8, seconds=1)
+    rig.arrive(tenant="other")
+    request = rig.arrive(tenant="strained")
+    request.flow.strain = 4
+    rig.finish(request)
+    request.flow.note_loss()
+    assert not rig.scheduler.degrade(rig.arrive(tenant="strained"), rig.now)
+
+
 def test_spare_slots_that_a_class_may_not_use_do_not_hide_its_overload():
     rig = Rig(8, classes=[RequestClass("a", concurrency=1)], max_wait=30.5)
     rig.learn(1)

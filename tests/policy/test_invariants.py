@@ -156,7 +156,8 @@ class PolicyMachine(RuleBasedStateMachine):
             assert tally[cells.RUNNING] == tally[cells.WAITING] == tally[cells.WAITING_RETRIES] == 0
             retries = [each for each in rig.requests if each.route.lane is lane and each.attempt > 1]
             assert tally[cells.RETRIES] == len(retries)
-            assert lane.backlogged == lane.backlogged_held == 0
+            assert lane.backlogged == 0
+            assert not any(route.backlogged or route.backlogged_held for route in lane.routes.values())
             assert sum(tally[cells.WAITS :][: cells.BUCKETS]) == ended[lane]
             assert sum(tally[cells.SERVICES :][: cells.BUCKETS]) == ended[lane]
             assert sum(tally[cell] for cell in cells.SHED.values()) == refused[lane]

@@ -1,7 +1,11 @@
 """Who gets the next slot, and who gives way."""
 
+import pytest
+
 from tidegate import RequestClass
+from tidegate.policy.claims import review
 from tidegate.policy.flows import QUEUED, REFUSED, STARTED
+from tidegate.policy.rows import write_row
 
 from .rig import Rig, queued, reasons
 
@@ -57,6 +61,74 @@ def test_flows_take_turns_at_a_single_slot():
     rig.now += 1e-3
     rig.burst(3, tenant="b")
     assert "".join(request.tenant for request in rig.serve_all()) == "abababaa"
+
+
+def two_routes(concurrency, slow_seconds=10):
+    rig = Rig(concurrency, max_wait=1000)
+    rig.learn(1, route="quick")
+    rig.learn(slow_seconds, route="slow")
+    return rig
+
+
+def arrive_in_turn(rig, *routes):
+    """A request on each route, from a tenant of its own."""
+    requests = []
+    for route in routes:
+        rig.now += 1e-3
+        requests.append(rig.arrive(route=route, tenant=str(rig.now)))
+    return requests
+
+
+@pytest.mark.parametrize(
+    ("slow_seconds", "holders", "next_route"),
+    [
+        (10, "slow slow", "quick"),
+        (10, "slow slow quick", "quick"),
+        (10, "slow slow quick quick", "slow"),
+        (10, "slow", "slow"),
+        (1.5, "slow slow", "slow"),
+    ],
+    ids=["it-holds-more", "as-many", "fewer", "none", "hardly-slower"],
+)
+def test_among_equal_flows_a_slow_route_gives_way_while_it_holds_its_share(slow_seconds, holders, next_route):
+    rig = two_routes(len(holders.split()), slow_seconds)
+    arrive_in_turn(rig, *holders.split(), "slow", "quick")
+    assert rig.serve_all()[0].route.name == next_route
+
+
+def test_a_quick_route_is_not_told_to_wait_for_those_who_give_way():
+    rig = two_routes(4)
+    arrive_in_turn(rig, *["slow"] * 20)
+    (quick,) = arrive_in_turn(rig, "quick")
+    assert quick.estimated_wait == pytest.approx(10 / 4, rel=0.1)
+
+
+def test_a_slow_route_does_not_give_way_to_a_tenant_who_holds_more():
+    rig = two_routes(3)
+    arrive_in_turn(rig, "slow", "slow")
+    rig.burst(2, route="quick", tenant="noisy")
+    (quiet,) = arrive_in_turn(rig, "slow")
+    assert rig.serve_all()[0] is quiet
+
+
+def test_workers_agree_that_a_slow_route_gives_way():
+    first, second = two_routes(2), two_routes(2)
+
+    def exchange_rows():
+        for reader, writer in ((first, second), (second, first)):
+            reader.scheduler.peers.absorb("other", write_row(writer.pool, True, 32))
+            review(reader.scheduler, reader.now)
+            reader.wake()
+
+    holder, _, slow = arrive_in_turn(first, "slow", "slow", "slow")
+    exchange_rows()
+    second.now = first.now
+    (quick,) = arrive_in_turn(second, "quick")
+    exchange_rows()
+    first.now = second.now
+    first.finish(holder)
+    exchange_rows()
+    assert (slow.state, quick.state) == (QUEUED, STARTED)
 
 
 def test_a_full_queue_gives_up_the_last_waiter_of_the_lowest_class():

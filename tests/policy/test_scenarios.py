@@ -26,6 +26,21 @@ def test_the_gate_beats_both_tunings_of_a_proxy():
     assert results["routes"]["tidegate"].missed < 0.03
 
 
+def test_a_quick_route_keeps_its_share_among_many_tenants():
+    results = compare(VARIED["routes-30-tenants"], SEEDS[:1])[0]
+    assert results["tidegate"].missed < 0.05
+    assert results["tidegate"].no < results["patient"].no / 6
+
+
+def test_an_overload_is_noticed_when_many_tenants_share_it():
+    attempts = play_gate(VARIED["20-tenants"], SEEDS[0])
+    assert figures(attempts).no < 4
+
+
+def test_quiet_tenants_are_served_among_many_noisy_ones():
+    assert mean_figures(figures(play_gate(VARIED["10-noisy"], seed)) for seed in range(101, 107)).missed < 0.025
+
+
 def test_service_resumes_after_a_long_stall():
     workload = VARIED["stall"]
     attempts = play_gate(workload, SEEDS[0])

@@ -29,8 +29,13 @@ def retract(scheduler: Scheduler, now: float) -> None:
 
 def review(scheduler: Scheduler, now: float) -> None:
     """Other workers' rows have changed: take what is ours, and give up what no longer fits."""
-    scheduler.dispatch(now)
     pool, peers = scheduler.pool, scheduler.peers
+    if peers.queue_grew and pool.waiting > peers.waiting:
+        # Workers agree on which routes give way only if each has read the run times of all that wait.
+        for lane in pool.lanes:
+            for route in lane.backlogged_routes:
+                scheduler.triage.forecast.curve(route, now)
+    scheduler.dispatch(now)
     pool.caps_lowered = pool.caps_lowered and pool.is_over_a_cap()
     grew, peers.queue_grew = peers.queue_grew, False
     if pool.waiting == peers.waiting or pool.caps_lowered:

@@ -1,4 +1,4 @@
-"""Who holds slots and who waits: requests, in flows, on routes, in one lane per class.
+"""Who holds slots and who waits: requests, in flows, on routes.
 
 Counts named `held` and `waiting` include other workers' requests. The collections hold this worker's alone.
 Dictionaries stand in for sets, so that a seeded simulation repeats exactly.
@@ -7,13 +7,14 @@ Dictionaries stand in for sets, so that a seeded simulation repeats exactly.
 from collections import OrderedDict
 from heapq import heapify, heappop, heappush
 from math import inf
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from ..errors import Reason
-from .rules import ClassRules
 from .run_times import WINDOW, RunTimes
 from .strain import STANDING, Strained
-from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
+
+if TYPE_CHECKING:
+    from .lanes import Lane
 
 # A request's states. A claiming request holds a slot unless the store says otherwise. An offered one holds it for
 # certain, but has not woken to take it yet.
@@ -33,8 +34,11 @@ NESTED_ROUTE: Final = "(nested)"
 # Earlier than any instant, but finite, so that it can be written in a row.
 NEVER: Final = -1e15
 
-# A flow's claim to the next slot, best first: slots held, whether its head is a retry, and since when it waits.
+_ENOUGH_CHEAP_RUNS = 4
+
+# A flow's claim to its route's next slot, best first: slots held, whether its head is a retry, and since when it waits.
 Rank = tuple[int, bool, float]
+_Filed = tuple[Rank, int, "Flow"]
 
 
 class Request:
@@ -107,6 +111,10 @@ class Flow(Strained):
         if not (self.held or self.waiting):
             self.route.lost += 1
 
+    def rank_with(self, is_retry: bool, arrived: float) -> Rank:
+        # Flows that hold as many slots take turns, or with one slot the longest queue would always win.
+        return self.held, is_retry, max(arrived, self.served_at)
+
     def head(self) -> Request | None:
         for queue in self.queues:
             if queue:
@@ -135,6 +143,28 @@ class Route(Strained):
         self.cheap_times = RunTimes()
         self.cheap_share = 0.0  # of the recent runs that asked whether to degrade
         self._cheap_streak = 0
+        self.backlogged = 0  # flows with waiters
+        self.backlogged_held = 0
+        self._ranks: list[_Filed] = []
+
+    def usual_times(self) -> RunTimes:
+        """What a waiter can count on: it will degrade if it must."""
+        return self.cheap_times if len(self.cheap_times.runs) >= _ENOUGH_CHEAP_RUNS else self.run_times
+
+    def best_filed(self) -> _Filed | None:
+        """The best rank, and its flow, among those that have a waiter in this worker."""
+        ranks = self._ranks
+        while ranks and ranks[0][0] is not ranks[0][2].rank:
+            heappop(ranks)
+        return ranks[0] if ranks else None
+
+    def file(self, flow: Flow, rank: Rank | None) -> None:
+        flow.rank = rank
+        if rank:
+            heappush(self._ranks, (rank, id(flow), flow))
+        if len(self._ranks) > 2 * self.backlogged + 16:
+            self._ranks = [filed for filed in self._ranks if filed[0] is filed[2].rank]
+            heapify(self._ranks)
 
     def learn(self, seconds: float, complete: bool, cheap: bool) -> None:
         if not cheap:
@@ -146,115 +176,3 @@ class Route(Strained):
         if self._cheap_streak == WINDOW:
             # Old evidence must not keep every run degraded for good.
             self.run_times.forget()
-
-
-class Lane:
-    """One class: its limits, its routes, and its backlogged flows filed by claim and by length."""
-
-    def __init__(self, rules: ClassRules) -> None:
-        self.name = rules.name
-        self.rules = rules
-        self.max_wait = rules.max_wait
-        self.deadline = rules.deadline
-        self.cancellable = rules.cancellable
-        self.cap = 0
-        self.rank = 0
-        self.routes: dict[str, Route] = {}
-        self.any_route = self.route(ANY_ROUTE)
-        self.nested_route = self.route(NESTED_ROUTE)
-        self.tally = new_tally()
-        self.held = 0
-        self.waiting = 0
-        self.waiters: OrderedDict[Request, None] = OrderedDict()
-        self.queued_flows: dict[Flow, None] = {}
-        self.backlogged = 0
-        self.backlogged_held = 0
-        self.backlogged_routes: dict[Route, None] = {}
-        self._claims: list[tuple[Rank, int, Flow]] = []
-        self._by_length: dict[int, dict[Flow, None]] = {}
-        self._longest = 0
-
-    def route(self, name: str) -> Route:
-        route = self.routes.get(name)
-        if route is None:
-            route = self.routes[name] = Route(self, name)
-        return route
-
-    def add(self, request: Request, first: bool) -> None:
-        flow = request.flow
-        if not flow.queues:
-            flow.queues = (OrderedDict(), OrderedDict())
-        for queue in (flow.queues[request.is_retry], self.waiters):
-            queue[request] = None
-            if first:
-                queue.move_to_end(request, last=False)
-        self.queued_flows[flow] = None
-        self._count(request, 1)
-
-    def remove(self, request: Request) -> None:
-        flow = request.flow
-        del flow.queues[request.is_retry][request]
-        del self.waiters[request]
-        if not any(flow.queues):
-            del self.queued_flows[flow]
-        self._count(request, -1)
-
-    def next_flow(self) -> Flow:
-        """The flow with the best claim among those that have a waiter in this worker."""
-        claims = self._claims
-        while claims[0][0] is not claims[0][2].rank:
-            heappop(claims)
-        return claims[0][2]
-
-    def longest_flows(self) -> dict[Flow, None]:
-        while self._longest not in self._by_length:
-            self._longest -= 1
-        return self._by_length[self._longest]
-
-    def refile(self, flow: Flow) -> None:
-        """Bring the indexes up to date after a change to a flow that has, or had, waiters."""
-        was, waiting = flow.filed_waiting, flow.waiting
-        if was != waiting:
-            self._move(flow, was, waiting)
-        held = flow.held if waiting else 0
-        self.backlogged_held += held - flow.filed_held
-        flow.filed_waiting, flow.filed_held = waiting, held
-
-        head = flow.head()
-        # Flows that hold as many slots take turns, or with one slot the longest queue would always win.
-        rank = (flow.held, head.is_retry, max(head.arrived, flow.served_at)) if head else None
-        if rank != flow.rank:
-            flow.rank = rank
-            if rank:
-                heappush(self._claims, (rank, id(flow), flow))
-            if len(self._claims) > 2 * self.backlogged + 16:
-                self._claims = [claim for claim in self._claims if claim[0] is claim[2].rank]
-                heapify(self._claims)
-
-    def _move(self, flow: Flow, was: int, waiting: int) -> None:
-        if was:
-            del self._by_length[was][flow]
-            if not self._by_length[was]:
-                del self._by_length[was]
-        if waiting:
-            self._by_length.setdefault(waiting, {})[flow] = None
-            self._longest = max(self._longest, waiting)
-        self.backlogged += bool(waiting) - bool(was)
-        if flow.route.waiting:
-            self.backlogged_routes[flow.route] = None
-        else:
-            self.backlogged_routes.pop(flow.route, None)
-
-    def _count(self, request: Request, change: int) -> None:
-        flow, tally = request.flow, self.tally
-        flow.waiting += change
-        flow.route.waiting += change
-        self.waiting += change
-        tally[WAITING] += change
-        if request.is_retry:
-            flow.retries += change
-        if request.attempt > 1:
-            tally[WAITING_RETRIES] += change
-        if self.waiters:
-            tally[OLDEST_ARRIVAL] = next(iter(self.waiters)).arrived
-        self.refile(flow)

@@ -2,7 +2,8 @@
 
 from math import exp, inf, sqrt
 
-from .flows import Flow, Lane, Request, Route
+from .flows import Flow, Request, Route
+from .lanes import SLOWER, Lane
 from .pool import Pool
 from .run_times import Curve
 
@@ -15,7 +16,6 @@ QUEUE_TURNS = 6.5
 STANDING_PATIENCE = 0.05
 # A request is refused unless its patience outlasts its predicted wait by this many standard errors.
 CAUTION = 1.5
-_ENOUGH_CHEAP_RUNS = 4
 
 
 class Forecast:
@@ -30,11 +30,10 @@ class Forecast:
         self._measured_start = -inf
 
     def curve(self, route: Route, now: float, cheap: bool | None = None) -> Curve:
-        """Of full or of degraded runs. Left open, it is what a waiter can count on: it will degrade if it must."""
-        if cheap is None:
-            cheap = len(route.cheap_times.runs) >= _ENOUGH_CHEAP_RUNS
-        times = route.cheap_times if cheap else route.run_times
+        """Of full or of degraded runs, or else of those that a waiter can count on."""
+        times = route.usual_times() if cheap is None else route.cheap_times if cheap else route.run_times
         if now >= times.refit_at or times.unread > len(times.runs) >> 4:
+            cheap = times is route.cheap_times
             flows = (flow for flow in self._pool.holding if flow.route is route)
             ages = [now - holder.started for flow in flows for holder in flow.holders if holder.cheap == cheap]
             times.refit(ages, None if route.cheap_times.runs else route.lane.rules.service_time)
@@ -92,6 +91,11 @@ class Forecast:
             wait = min(wait, place * mean * (lane.backlogged + (not flow.waiting)) / reserved)
         # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
         wait = max(wait, (place - 1) * mean / self._share(flow, mean, now))
+        route = flow.route
+        if route.waiting > flow.waiting and lane.held > route.held:
+            # So may those of other routes, while the route's other tenants go first.
+            slots = max(1, route.held, lane.held / max(2, len(lane.backlogged_routes)))
+            wait = max(wait, (_starts_on_route(flow, place) - place) * mean / slots)
         # Where run times vary, a few long waits lift the mean above the usual wait by a third of a turn.
         return wait * (1 - min(1.0, curve.spread) / (3 * starts)) * self._slowness
 
@@ -99,17 +103,14 @@ class Forecast:
         """The starts up to and including that of the waiter at `place` in `flow`, and the work in them."""
         pool, lane = self._pool, flow.route.lane
         mean = mean or self.curve(flow.route, now).mean or 1.0
-        starts, work = float(place), place * mean
-        rivals = lane.backlogged - bool(flow.waiting)
-        if rivals:
-            # Each rival flow is served for as long as it holds no more slots than this one.
-            queued = lane.waiting - flow.waiting
-            rival_mean = max(self._queued_work(lane, now) - flow.waiting * mean, 0.0) / queued or mean
-            rival_held = (lane.backlogged_held - flow.filed_held) / rivals
-            turns = max(0.0, place + flow.held - rival_held)
-            ahead = min(queued, rivals * turns * (mean / rival_mean if rival_held >= 1 else 1))
-            starts += ahead
-            work += ahead * rival_mean
+        starts = own_starts = _starts_on_route(flow, place)
+        work = starts * mean
+        for rival in lane.backlogged_routes:
+            if rival is not flow.route:
+                rival_mean = self.curve(rival, now).mean or self._running_mean or mean
+                ahead = _starts_on_rival(rival, flow, place, own_starts, mean / rival_mean)
+                starts += ahead
+                work += ahead * rival_mean
         for higher in pool.lanes[: lane.rank]:
             if higher.waiting and higher.held < higher.cap:
                 starts += higher.waiting
@@ -167,6 +168,27 @@ class Forecast:
         self._slowness = max(usual_rate / rate, (now - pool.last_start) / mean) if rate > 0 else 1.0
         self._measure_at = now + mean / 16
         self._measured_start = pool.last_start
+
+
+def _starts_on_route(flow: Flow, place: int) -> float:
+    """The waiter's place, and the starts of the other tenants for as long as they hold no more slots than its own."""
+    route = flow.route
+    rivals = route.backlogged - bool(flow.waiting)
+    turns = rivals * (place + flow.held) - (route.backlogged_held - flow.filed_held)
+    return place + min(route.waiting - flow.waiting, max(0, turns))
+
+
+def _starts_on_rival(rival: Route, flow: Flow, place: int, own_starts: float, pace: float) -> float:
+    """The starts of another route, whose runs end `pace` times as often, before the waiter at `place` in `flow`."""
+    flows = rival.backlogged
+    turns = max(0.0, place + flow.held - rival.backlogged_held / flows)
+    per_turn = flows * pace if rival.backlogged_held >= flows else flows
+    starts = min(rival.waiting, turns * per_turn)
+    if pace * SLOWER > 1:
+        return starts
+    # In the last turn its flows hold as many slots as ours, and it gives way unless it holds fewer than our route.
+    until_level = max(0, own_starts + flow.route.held - rival.held) * (pace if rival.held else 1)
+    return min(starts, max((turns - 1) * per_turn, until_level))
 
 
 def _drain_time(starts: float, queued_mean: float, running_mean: float, slots: int) -> float:

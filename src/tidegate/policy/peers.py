@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterator
 from math import inf
 
-from .flows import Flow, Lane, Request
+from .flows import Flow, Request, Route
+from .lanes import Claim, Lane, claim
 from .pool import Pool
 from .rows import SURPLUS, Entry, read_row
 from .strain import MOST_STRAIN
@@ -12,8 +13,8 @@ from .strain import MOST_STRAIN
 TURN = 0.1
 
 Worker = Hashable
-# Lower is better: not below the class's reserve, the class's rank, the flow's rank, and the arrival.
-_Claim = tuple[bool, int, int, bool, float, float]
+# Lower is better: not below the class's reserve, the class's rank, the flow's claim, and the arrival.
+_Claim = tuple[bool, int, Claim, float]
 
 
 class Peers:
@@ -49,8 +50,8 @@ class Peers:
 
     def let_pass(self, request: Request, now: float) -> bool:
         """Whether `request` may take a free slot, or must leave it to better waiters elsewhere."""
-        claim = self._claim(request.flow, request.is_retry, request.arrived)
-        ahead = [(worker, entry.waiting) for other, worker, entry in self._claims() if other < claim]
+        own = self._claim(request.flow, request.is_retry, request.arrived, request.route.lane.routes_giving_way())
+        ahead = [(worker, entry.waiting) for other, worker, entry in self._claims() if other < own]
         if sum(waiting for _, waiting in ahead) < self._pool.room(request.route.lane):
             return True
         if not self._pool.last_start < self._yielding_since <= now:
@@ -63,7 +64,7 @@ class Peers:
 
     def offer(self) -> None:
         """Wake the worker with the best claim to a free slot."""
-        best = min(self._claims(), key=lambda claim: claim[0], default=None)
+        best = min(self._claims(), key=lambda each: each[0], default=None)
         if best:
             self.to_wake.add(best[1])
 
@@ -105,14 +106,15 @@ class Peers:
                         yield worker, flow, entry
 
     def _claims(self) -> Iterator[tuple[_Claim, Worker, Entry]]:
+        giving_way = {route for lane in self._pool.lanes for route in lane.routes_giving_way()}
         for worker, flow, entry in self._queues(responsive=True):
             if self._pool.room(flow.route.lane) > 0:
-                yield self._claim(flow, entry.head_is_retry, entry.head_arrived), worker, entry
+                yield self._claim(flow, entry.head_is_retry, entry.head_arrived, giving_way), worker, entry
 
-    def _claim(self, flow: Flow, is_retry: bool, arrived: float) -> _Claim:
+    def _claim(self, flow: Flow, is_retry: bool, arrived: float, giving_way: set[Route]) -> _Claim:
         lane = flow.route.lane
         unreserved = lane.held >= self._pool.reserves.get(lane, 0)
-        return unreserved, lane.rank, flow.held, is_retry, max(arrived, flow.served_at), arrived
+        return unreserved, lane.rank, claim(flow.rank_with(is_retry, arrived), flow.route in giving_way), arrived
 
     def _replace(self, worker: Worker, entries: list[Entry]) -> None:
         row: list[tuple[Flow | None, Entry]] = []

@@ -2,7 +2,8 @@
 
 from math import ceil, inf
 
-from .flows import Flow, Lane, Request, Route
+from .flows import Flow, Request, Route
+from .lanes import Lane
 from .rules import Rules
 from .strain import SPARE
 
@@ -68,20 +69,23 @@ class Pool:
     def hold(self, request: Request, now: float) -> None:
         flow = request.flow
         route = flow.route
+        lane = route.lane
         flow.holders[request] = None
         flow.held += 1
         route.held += 1
-        route.lane.held += 1
+        lane.held += 1
         self.held += 1
         self.changes += 1
         self.holding[flow] = None
         request.started = flow.served_at = self.last_start = now
         if flow.waiting:
-            route.lane.refile(flow)
-        if flow.lost or flow.strain or route.lost or route.strain:
-            at_ease = not request.has_queued() and self.room(route.lane) >= int(SPARE * route.lane.cap)
-            flow.note_start(at_ease)
-            route.note_start(at_ease)
+            lane.refile(flow)
+        if flow.lost or flow.strain or route.lost or route.strain or lane.resting:
+            at_ease = not request.has_queued() and self.room(lane) >= int(SPARE * lane.cap)
+            while at_ease and lane.resting:
+                lane.resting.popitem()[0].note_idle()
+            flow.note_start(at_ease, lane.held)
+            route.note_start(at_ease, lane.held)
 
     def release(self, request: Request) -> None:
         flow = request.flow
@@ -124,9 +128,11 @@ class Pool:
 
     def _note_empty(self, flow: Flow) -> None:
         self.holding.pop(flow, None)
-        if flow.strain and not flow.waiting:
-            flow.note_idle()
         route = flow.route
+        if flow.strain and not flow.waiting:
+            # Where flows hold a slot each, to hold none for a moment says nothing. Where they hold many, it does.
+            flow.note_idle(keep=len(self.holding) / max(1, self.held))
+            route.lane.resting[flow] = None
         if route.strain and not (route.held or route.waiting):
             route.note_idle()
 
@@ -145,6 +151,7 @@ class Pool:
     def _forget_idle_flows(self) -> None:
         self._flows = 0
         for lane in self.lanes:
+            lane.resting.clear()
             for route in lane.routes.values():
                 route.flows = {key: flow for key, flow in route.flows.items() if flow.held or flow.waiting}
                 self._flows += len(route.flows)

@@ -9,7 +9,8 @@
 3. If its predicted wait passes that time, it is refused now. Under a standing overload, it is also refused if the
    queue is long enough to keep the slots busy without it.
 4. A freed slot goes to a class below its reserve, else to the highest class; within it, to the flow that holds
-   the fewest slots; within that, to first attempts before retries, oldest first.
+   the fewest slots; within that, to first attempts before retries, oldest first. Equal flows take turns, but a
+   slow route gives way to a quick one that holds no more slots.
 5. When the queue is full or its end has become hopeless, the lowest class's longest flow gives up its last
    waiters. A waiter also leaves at its start-by time, or when its caller does.
 6. One child at a time borrows its parent's slot, and further children compete for free ones. So fan-out narrows
@@ -25,7 +26,8 @@ from collections.abc import Callable
 from ..errors import Reason
 from . import degrading
 from .adaptive import AdaptiveLimit
-from .flows import CLAIMING, ENDED, NEW, OFFERED, QUEUED, REFUSED, STARTED, Flow, Lane, Request, Route
+from .flows import CLAIMING, ENDED, NEW, OFFERED, QUEUED, REFUSED, STARTED, Flow, Request, Route
+from .lanes import Lane
 from .peers import Peers
 from .pool import Pool
 from .rules import Rules

@@ -8,6 +8,8 @@ STANDING = 0.15
 SPARE = 0.25
 _EASE = 0.8
 _REMEMBERED_STARTS = 256
+# However small its share of the slots, a flow remembers this many starts of its own.
+_FEWEST_STARTS = 16
 _NEGLIGIBLE = 0.001
 
 
@@ -24,11 +26,14 @@ class Strained:
         self.strain = 0.0
         self.lost = 0  # since the last start: shed, or kept waiting until the run was late
 
-    def note_start(self, at_ease: bool) -> None:
-        strain = self.strain + (min(self.lost, MOST_STRAIN) - self.strain) / _REMEMBERED_STARTS
+    def note_start(self, at_ease: bool, class_held: int) -> None:
         if at_ease:
-            strain *= _EASE
+            strain = self.strain * _EASE
+        else:
+            # The remembered starts are the class's, or each of many flows would learn that many times more slowly.
+            own_starts = max(_REMEMBERED_STARTS * self.held / class_held, _FEWEST_STARTS)
+            strain = self.strain + (min(self.lost, MOST_STRAIN) - self.strain) / own_starts
         self.strain, self.lost = strain if strain > _NEGLIGIBLE else 0.0, 0
 
-    def note_idle(self) -> None:
-        self.strain, self.lost = 0.0, 0
+    def note_idle(self, keep: float = 0.0) -> None:
+        self.strain, self.lost = self.strain * keep, 0

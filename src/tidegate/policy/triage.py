@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from ..errors import Reason
-from .flows import Flow, Lane, Request
+from .flows import Flow, Request
 from .forecast import Forecast
+from .lanes import Lane
 from .peers import Peers
 from .pool import Pool
 

@@ -15,7 +15,7 @@ from typing import Any, Final
 from zlib import crc32
 
 from ..policy import tally as cells
-from ..policy.flows import Lane
+from ..policy.lanes import Lane
 from . import files
 
 SEATS: Final = 256

@@ -9,7 +9,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import Reason
-from ..policy.flows import REFUSED, Lane, Request
+from ..policy.flows import REFUSED, Request
+from ..policy.lanes import Lane
 from ..policy.scheduler import Scheduler
 from ..shed_log import logger
 

@@ -14,7 +14,7 @@ from time import monotonic
 from .. import native
 from ..policy import claims
 from ..policy import tally as cells
-from ..policy.flows import Lane
+from ..policy.lanes import Lane
 from . import files
 from .board import Board
 from .memory import MemoryStore, Worker
