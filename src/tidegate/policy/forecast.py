@@ -105,10 +105,16 @@ class Forecast:
         mean = mean or self.curve(flow.route, now).mean or 1.0
         starts = own_starts = _starts_on_route(flow, place)
         work = starts * mean
+        turns = place + flow.held
         for rival in lane.backlogged_routes:
             if rival is not flow.route:
                 rival_mean = self.curve(rival, now).mean or self._running_mean or mean
-                ahead = _starts_on_rival(rival, flow, place, own_starts, mean / rival_mean)
+                ahead: float = turns * rival.backlogged
+                if rival.held:
+                    lead = own_starts + flow.route.held - rival.held
+                    ahead = _starts_on_rival(rival, turns, lead, mean / rival_mean)
+                if ahead > rival.waiting:
+                    ahead = rival.waiting
                 starts += ahead
                 work += ahead * rival_mean
         for higher in pool.lanes[: lane.rank]:
@@ -178,17 +184,18 @@ def _starts_on_route(flow: Flow, place: int) -> float:
     return place + min(route.waiting - flow.waiting, max(0, turns))
 
 
-def _starts_on_rival(rival: Route, flow: Flow, place: int, own_starts: float, pace: float) -> float:
-    """The starts of another route, whose runs end `pace` times as often, before the waiter at `place` in `flow`."""
+def _starts_on_rival(rival: Route, level: int, route_lead: float, pace: float) -> float:
+    """The starts of a route whose runs end `pace` times as often as the waiter's, until the waiter starts.
+
+    By then the waiter's flow will hold `level` slots, and its route `route_lead` more than the rival does now.
+    """
     flows = rival.backlogged
-    turns = max(0.0, place + flow.held - rival.backlogged_held / flows)
+    turns = max(0.0, level - rival.backlogged_held / flows)
     per_turn = flows * pace if rival.backlogged_held >= flows else flows
-    starts = min(rival.waiting, turns * per_turn)
     if pace * SLOWER > 1:
-        return starts
-    # In the last turn its flows hold as many slots as ours, and it gives way unless it holds fewer than our route.
-    until_level = max(0, own_starts + flow.route.held - rival.held) * (pace if rival.held else 1)
-    return min(starts, max((turns - 1) * per_turn, until_level))
+        return turns * per_turn
+    # In the last turn its flows hold as many slots as the waiter's, so it gives way unless the route holds fewer.
+    return min(turns * per_turn, max((turns - 1) * per_turn, route_lead * pace, 0.0))
 
 
 def _drain_time(starts: float, queued_mean: float, running_mean: float, slots: int) -> float:

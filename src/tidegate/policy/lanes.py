@@ -71,15 +71,11 @@ class Lane:
 
     def next_flow(self) -> Flow:
         """The flow with the best claim among those that have a waiter in this worker."""
-        best: tuple[Claim, Flow] | None = None
-        giving_way = self.routes_giving_way()
-        for route in self.backlogged_routes:
-            if filed := route.best_filed():
-                rival = claim(filed[0], route in giving_way), filed[2]
-                if best is None or rival[0] < best[0]:
-                    best = rival
-        assert best is not None
-        return best[1]
+        bests = [filed for route in self.backlogged_routes if (filed := route.best_filed())]
+        flow = min(bests)[2]
+        if len(bests) > 1 and flow.route.held and flow.route in (giving_way := self.routes_giving_way()):
+            flow = min(bests, key=lambda filed: claim(filed[0], filed[2].route in giving_way))[2]
+        return flow
 
     def routes_giving_way(self) -> set[Route]:
         """Those that hold slots, and no fewer than a quicker route with waiters.
