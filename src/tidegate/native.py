@@ -7,9 +7,11 @@ import importlib
 import sys
 from _thread import LockType
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 
+@cache
 def original(module: str, name: str) -> Any:
     monkey = sys.modules.get("gevent.monkey")
     return monkey.get_original(module, name) if monkey else getattr(importlib.import_module(module), name)

@@ -121,6 +121,8 @@ async def time_requests(rounds):
         socket.create_connection(listener.getsockname()) as caller,
         closing(listener.accept()[0]) as accepted,
     ):
+        # A byte that was held back would make the requests look as if they had sat in the server's backlog.
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         on_socket = {"gunicorn.socket": accepted, "before": partial(caller.send, b"x")}
         timers = {
             "bare asgi": on_asgi(asgi_app),
