@@ -101,10 +101,10 @@ class Flow(Strained):
         self.queues: tuple[OrderedDict[Request, None], ...] = ()  # first attempts, then retries
 
     def total_strain(self) -> float:
-        return max(self.strain, self.route.strain)
+        return self.strain if self.strain > self.route.strain else self.route.strain
 
     def is_overloaded(self) -> bool:
-        return self.total_strain() > STANDING
+        return self.strain > STANDING or self.route.strain > STANDING
 
     def note_loss(self) -> None:
         self.lost += 1

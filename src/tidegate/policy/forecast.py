@@ -75,8 +75,9 @@ class Forecast:
     def wait(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> float:
         """The time until the waiter at `place` (from 1) in `flow` starts."""
         pool = self._pool
-        lane = flow.route.lane
-        curve = self.curve(flow.route, now, cheap)
+        route = flow.route
+        lane = route.lane
+        curve = self.curve(route, now, cheap)
         mean = curve.mean
         if now >= self._measure_at or (self._slowness > 1.5 and pool.last_start != self._measured_start):
             self._measure_running(now)
@@ -91,9 +92,8 @@ class Forecast:
             wait = min(wait, place * mean * (lane.backlogged + (not flow.waiting)) / reserved)
         # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
         wait = max(wait, (place - 1) * mean / self._share(flow, mean, now))
-        route = flow.route
         if route.waiting > flow.waiting and lane.held > route.held:
-            # So may those of other routes, while the route's other tenants go first.
+            # Other routes' arrivals may overtake the whole route, whose other tenants then have only its share.
             slots = max(1, route.held, lane.held / max(2, len(lane.backlogged_routes)))
             wait = max(wait, (_starts_on_route(flow, place) - place) * mean / slots)
         # Where run times vary, a few long waits lift the mean above the usual wait by a third of a turn.
@@ -179,6 +179,8 @@ class Forecast:
 def _starts_on_route(flow: Flow, place: int) -> float:
     """The waiter's place, and the starts of the other tenants for as long as they hold no more slots than its own."""
     route = flow.route
+    if route.waiting == flow.waiting:
+        return place
     rivals = route.backlogged - bool(flow.waiting)
     turns = rivals * (place + flow.held) - (route.backlogged_held - flow.filed_held)
     return place + min(route.waiting - flow.waiting, max(0, turns))
