@@ -57,7 +57,7 @@ async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: 
         if message["type"] == "http.response.start":
             message = {**message, "headers": list(message.get("headers", ()))}  # which may be an iterator
             length = next((value for name, value in message["headers"] if name.lower() == b"content-length"), b"")
-            owed = bytes_promised(scope["method"], message["status"], length)
+            owed = bytes_promised(scope["method"], f"{message['status']:d}", length)
         owed -= len(message.get("body", b""))
         if owed <= 0 or ends_body(message):
             # What follows the answer, such as a background task, was not promised to be safe to cancel.

@@ -3,9 +3,9 @@
 from math import inf
 
 
-def bytes_promised(method: str, status: int, content_length: str | bytes) -> float:
+def bytes_promised(method: str, status: str, content_length: str | bytes) -> float:
     """How much body completes the response. Without a declared length, only the app's last word does."""
-    if status in (204, 304):
+    if status in ("204", "304"):
         return 0
     try:
         length = int(content_length)

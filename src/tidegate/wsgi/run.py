@@ -206,8 +206,8 @@ class Run:
                 self._replacement = error_pages.in_place_of_500(ticket, self._door.status_code)
             if self._replacement:
                 return len
-        self._status = status
         self._headers = headers
+        self._status = status
         start = self._start_response
         self._servers_write = start(status, headers, exc_info) if exc_info else start(status, headers)
         return self._write
@@ -224,7 +224,7 @@ class Run:
         if self._complete or self._sent is None or not self._status:
             return self._complete
         length = next((value for name, value in self._headers if name.lower() == "content-length"), "")
-        return self._sent >= bytes_promised(self._environ["REQUEST_METHOD"], int(self._status[:3]), length)
+        return self._sent >= bytes_promised(self._environ["REQUEST_METHOD"], self._status[:3], length)
 
     def _prepare_to_send(self, chunk: bytes) -> None:
         self._sent = (self._sent or 0) + len(chunk)
