@@ -56,6 +56,8 @@ def test_chaos_never_passes_the_limit_and_ends_clean(site, kind, name):
             else:
                 app.signal(app.server.pid, signal.SIGHUP)
         traffic.until_more(REQUESTS // (len(faults) + 1) + len(faults))
+        # On a busy machine, runs this short may take a while to fill every slot at once.
+        until(lambda: site.peak() >= CONCURRENCY)
     counts = traffic.counts()
     print(counts, Counter(faults), f"peak {site.peak()}")
     assert "cannot reach" not in app.server.log()
