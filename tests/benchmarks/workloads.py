@@ -85,6 +85,9 @@ def _named(count, prefix=""):
     return [f"{prefix}{n}" for n in range(count)]
 
 
+# The nth tenant sends 1/n as much as the first.
+_UNEVEN = [str(n) for n in range(1, 60) for _ in range(120 // n)]
+
 # Other shapes of run time, other pool sizes and other troubles, as a check against tuning to the seven.
 VARIED = {
     "fixed": Workload([stream(surge(0.7, 2.0), lambda random: 15.0, (30, 60))]),
@@ -105,6 +108,7 @@ VARIED = {
         [stream(surge(0.07, 0.2), agent_work(4 + 3 * n), (60 + 20 * n,), route=f"route{n}") for n in range(10)]
     ),
     "routes-30-tenants": Workload([replace(each, tenants=_named(30)) for each in STANDARD["routes"].streams]),
+    "storm-uneven-tenants": Workload([replace(each, tenants=_UNEVEN) for each in STANDARD["storm"].streams]),
     "10-noisy": Workload(
         [stream(0.25, tenants=_named(8, "quiet-")), stream(surge(0.2, 4.0), tenants=_named(10), protected=False)]
     ),
