@@ -19,7 +19,7 @@ demo: $(VENV)/.has-demo
 	@$(BIN)/tidegate demo
 
 test: $(VENV)/.has-test $(VENV)/.tried-uwsgi
-	$(BIN)/python -m pytest -n 2 -rs $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-lowest: $(LOWEST)/floors.txt
 	$(MAKE) test VENV=$(LOWEST) CONSTRAINTS=$<

@@ -6,6 +6,8 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.servers", "tests.workers")
 
+from tests.support.programs import advice  # noqa: E402
+
 
 @pytest.fixture(scope="session", autouse=True)
 def host_store_directory(tmp_path_factory):
@@ -22,6 +24,13 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+def pytest_unconfigure(config):
+    """This comes after pytest's own summary, so the advice is the last line."""
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        if line := advice(str(report.longrepr) for report in reporter.stats.get("skipped", ())):
+            reporter.write_line(line)
 
 
 def _fail_if_skipped(report):

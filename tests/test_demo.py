@@ -12,7 +12,8 @@ from importlib.metadata import version
 import httpx
 import pytest
 
-from tests.support.servers import PATIENCE, free_port, require, until
+from tests.support.programs import require
+from tests.support.servers import PATIENCE, free_port, until
 from tidegate.cli import main
 from tidegate.cli.demo import report, tides, traffic
 

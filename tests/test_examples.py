@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.servers import ROOT, launch, require, until
+from tests.support.programs import require
+from tests.support.servers import ROOT, launch, until
 
 EXAMPLES = ["fastapi_service", "flask_service"]
 QUESTION = {"prompt": "hello"}

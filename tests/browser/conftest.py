@@ -2,7 +2,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.site import running_site
-from tests.support.servers import PATIENCE, require
+from tests.support.programs import require
+from tests.support.servers import PATIENCE
 
 # So that Chromium connects to nothing but the pages.
 QUIET = [

@@ -18,8 +18,9 @@ from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
+from tests.support.programs import require
 from tests.support.redis_server import redis_server, url_of
-from tests.support.servers import PATIENCE, require, until
+from tests.support.servers import PATIENCE, until
 from tidegate import DeadlineExceeded, Gate, Overloaded, Ticket, metrics, protect
 from tidegate.integrations.backlog import Backlog
 from tidegate.integrations.celery import CeleryBacklog

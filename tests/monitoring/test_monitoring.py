@@ -10,7 +10,8 @@ from string import Template
 import httpx
 
 from tests.servers.probe import Call
-from tests.support.servers import ROOT, launch, require, serve, until
+from tests.support.programs import require
+from tests.support.servers import ROOT, launch, serve, until
 from tests.workers.load import load, status_of
 
 MONITORING = ROOT / "examples" / "monitoring"

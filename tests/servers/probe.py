@@ -93,6 +93,8 @@ class Call:
 
 
 class Probe(Journal):
+    gate_name = None  # until a gate is installed, which a skipped test never does
+
     def __init__(self, server, directory):
         self.server = server
         super().__init__(directory)
@@ -185,7 +187,8 @@ class Probe(Journal):
         for call in self._calls:
             with suppress(OSError):
                 call.hang_up()
-        self.until_gauges(running=0, waiting=0)
+        if self.gate_name:
+            self.until_gauges(running=0, waiting=0)
 
     def _control(self, what, body=b""):
         with self.server.connect() as connection:

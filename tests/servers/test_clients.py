@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import urllib3
 
-from tests.support.servers import PATIENCE, require
+from tests.support.programs import require
+from tests.support.servers import PATIENCE
 
 from .probe import MAIN, on
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.servers import require
+from tests.support.programs import require
 
 from .probe import MAIN, WATCHFUL, on
 

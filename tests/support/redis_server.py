@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 
-from .servers import launch, require
+from .programs import require
+from .servers import launch
 
 
 def _answers(server):

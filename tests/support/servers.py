@@ -6,7 +6,6 @@ with serve("gunicorn-gthread", "package.module:app", workers=2) as server, nginx
 """
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,7 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import pytest
+
+from .programs import require
 
 ROOT = Path(__file__).parents[2]
 ASGI = ("uvicorn", "hypercorn", "hypercorn-trio", "granian")
@@ -26,25 +26,6 @@ WSGI = ("gunicorn-sync", "gunicorn-gthread", "gunicorn-gevent", "waitress", "uws
 OTHER_WSGI = ("granian-wsgi", "uwsgi-native")
 # Only a failing test waits this long, in seconds. Lower it to see failures sooner.
 PATIENCE = float(os.environ.get("TIDEGATE_TEST_PATIENCE", 30))
-
-_HOW_TO_GET = {
-    "chromium": "apt-get install chromium",
-    "curl": "apt-get install curl",
-    "haproxy": "apt-get install haproxy",
-    "nginx": "apt-get install nginx-light",
-    "openssl": "apt-get install openssl",
-    "promtool": "apt-get install prometheus",
-    "redis-server": "apt-get install redis-server",
-}
-
-
-def require(program):
-    """The program's path. Without it the test is skipped."""
-    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", ""), "/usr/sbin"])
-    found = shutil.which(program, path=search)
-    if found is None:
-        pytest.skip(f"{program} is not installed: try `{_HOW_TO_GET.get(program, f'pip install {program}')}`")
-    return found
 
 
 def until(condition, *, timeout=PATIENCE, explain=None):

@@ -6,8 +6,9 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.support.programs import require
 from tests.support.redis_server import url_of
-from tests.support.servers import free_port, require, until
+from tests.support.servers import free_port, until
 
 from .load import load, status_of
 from .site import as_shipped

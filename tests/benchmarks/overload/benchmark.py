@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import require
+from tests.support.programs import require
 
 from ..workloads import STANDARD, VARIED
 from .contenders import CONTENDERS, PEERS_AND_GATE

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from tests.support.programs import require
 from tests.support.redis_server import redis_server, url_of
-from tests.support.servers import launch, require
+from tests.support.servers import launch
 
 from ..proxy_model import TUNINGS
 from ..workloads import MAX_WAITS, STANDARD, VARIED, WORKERS
