@@ -1,9 +1,12 @@
-"""The overload benchmark's books balance, however slow the machine."""
+"""The overload benchmark's own parts: its traces, its model of HAProxy, and its counts on however slow a machine."""
 
 from collections import defaultdict
 
-from tidegate.simulation.traffic import draw_tasks
+import pytest
 
+from tidegate.simulation.traffic import Stream, Task, draw_tasks
+
+from . import simulated
 from .overload.benchmark import report
 from .overload.callers import BROKEN
 from .overload.contenders import CONTENDERS
@@ -11,7 +14,11 @@ from .overload.replay import replay
 from .overload.results import Results, sum_up
 from .overload.tables import markdown
 from .overload.together import join, load
+from .proxy_model import TUNINGS, ProxySimulation
+from .traces import CODE_FILE, COLUMNS, CONVERSATION_FILE, TraceError, read_rows, trace_workloads
 from .workloads import Workload, stream
+
+HEADER = ",".join(COLUMNS)
 
 
 def test_a_short_replay_accounts_for_every_attempt(tmp_path):
@@ -46,3 +53,73 @@ def test_a_short_replay_accounts_for_every_attempt(tmp_path):
     assert twice.figures("tidegate") == results.figures("tidegate")
     assert sum(twice.workloads["brief"]["tidegate"].outcomes.values()) == 2 * len(replays["tidegate"].attempts)
     assert "| workload | uvicorn limit | HAProxy short | tidegate |" in markdown(twice)
+
+
+def one_attempt(at, work=1.0, tenant=None, class_name="interactive"):
+    return Task(at, work, 600, tenant, Stream([], None, class_name=class_name, attempts=1))
+
+
+def test_the_fair_model_caps_a_flow_with_its_runs_counted_and_serves_a_light_flow_first():
+    noisy = [one_attempt(0, work=1 + n / 100, tenant="noisy") for n in range(50)]
+    late = [one_attempt(0.5, class_name="background"), one_attempt(0.5, tenant="quiet"), one_attempt(9, tenant="noisy")]
+
+    *flood, background, quiet, after = ProxySimulation(Workload([]), TUNINGS["fair"]).play(noisy + late)
+
+    assert [each.on_time for each in flood] == [True] * 48 + [False] * 2
+    assert background.reason == "queue_full"
+    assert quiet.started == 1
+    assert after.on_time
+
+
+@pytest.mark.parametrize(
+    ("started", "work", "speed", "expected"),
+    [(0, 50, 0.1, 50), (90, 15, 0.1, 60), (150, 20, 0.1, 65), (90, 30, 0.1, 120), (200, 5, 0.1, 5), (150, 1, 0, 51)],
+)
+def test_a_run_is_slow_only_while_the_stall_lasts(started, work, speed, expected):
+    assert Workload([], stall=(100, 200), stall_speed=speed).run_time(work, started) == pytest.approx(expected)
+
+
+@pytest.fixture
+def traces(tmp_path):
+    rows = [f"2023-11-16 18:{n // 60:02}:{n % 60:02}.5000000,{100 * (n % 7)},{n % 50}" for n in range(201)]
+    for name in (CODE_FILE, CONVERSATION_FILE):
+        (tmp_path / name).write_text("\n".join([HEADER, *rows]))
+    return tmp_path
+
+
+def test_a_trace_gives_times_from_its_first_request_and_work_from_tokens(tmp_path):
+    path = tmp_path / CODE_FILE
+    path.write_text(f"{HEADER}\r\n2023-11-16 19:00:01.2500000,0,120\r\n2023-11-16 18:59:59.7500000,5000,40\r\n")
+    assert read_rows(path) == [pytest.approx((0, 2.3)), pytest.approx((1.5, 3.3))]
+
+
+def test_a_trace_is_thinned_by_the_seed_and_scaled_to_its_load(traces):
+    workload = trace_workloads(traces)["trace-both"]
+    tasks = workload.tasks(0)
+    assert tasks == workload.tasks(0) != workload.tasks(1)
+    assert [task.at for task in tasks] == sorted(task.at for task in tasks)
+    for route, mean_load, share_kept, deadline in [("code", 0.3, 0.6, 30), ("conversation", 1.2, 0.12, 120)]:
+        on_route = [task for task in tasks if task.stream.route == route]
+        assert sum(task.work for task in on_route) == pytest.approx(mean_load * workload.workers * 200)
+        assert len(on_route) / 201 == pytest.approx(share_kept, abs=0.1)
+        assert {task.deadline for task in on_route} == {deadline}
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("a,b\n1,2", "needs the columns"), (HEADER, "at least two"), (f"{HEADER}\n2023-11-16 18:00:00,5", "line 2")],
+)
+def test_a_malformed_trace_is_named(traces, text, complaint):
+    (traces / CODE_FILE).write_text(text)
+    with pytest.raises(TraceError, match=f"{CODE_FILE}.*{complaint}"):
+        trace_workloads(traces)
+
+
+def test_the_command_plays_a_trace_and_names_a_missing_file(traces, capsys):
+    simulated.main(["1", "trace-code", "--traces", str(traces)])
+    assert "| trace-code |" in capsys.readouterr().out
+
+    (traces / CONVERSATION_FILE).unlink()
+    with pytest.raises(SystemExit):
+        simulated.main(["--traces", str(traces)])
+    assert f"cannot read {traces / CONVERSATION_FILE}" in capsys.readouterr().err

@@ -8,6 +8,8 @@ from tidegate import RequestClass
 from tidegate.settings import Settings
 from tidegate.simulation.traffic import Stream, draw_tasks, lognormal
 
+from .overload.stall import run_time
+
 DURATION = 3600
 WORKERS = 16
 MAX_WAITS = {"interactive": 30, "background": 300}
@@ -17,10 +19,14 @@ MAX_WAITS = {"interactive": 30, "background": 300}
 class Workload:
     streams: list
     workers: int = WORKERS
-    stall: tuple = (0.0, 0.0)
+    stall: tuple = (0.0, 0.0)  # from, until
+    stall_speed: float = 0.0  # the share of their usual speed at which runs go on meanwhile
 
     def tasks(self, seed):
         return draw_tasks(self.streams, DURATION, seed)
+
+    def run_time(self, work, started):
+        return run_time(work, started, *self.stall, self.stall_speed)
 
     def rules(self):
         """The one gate configuration that serves every workload."""
@@ -48,6 +54,10 @@ def bursts(base, peak, length, every):
 
 def surge(base, peak):
     return [(0, base), (600, peak), (3000, base)]
+
+
+def ramp(first, last, steps=120):
+    return [(DURATION * step / steps, first + (last - first) * step / (steps - 1)) for step in range(steps)]
 
 
 def background(load):
@@ -100,6 +110,9 @@ VARIED = {
     "long-bursts": Workload([stream(bursts(0.5, 2.5, 100, 400), attempts=1)]),
     "waves": Workload([stream(bursts(0.5, 4.0, 200, 600))]),
     "stall": Workload([stream(0.8, deadlines=(120, 900))], stall=(1200, 1800)),
+    # A stream's `slowdown` would not do: work that arrived during it would stay slow after the backend has recovered.
+    "long-stall": Workload([stream(0.6), background(0.6)], stall=(1200, 1800), stall_speed=1 / 40),
+    "ramp": Workload([stream(ramp(0.3, 2.0))]),
     "brim": Workload([stream(1.0)]),
     "spikes": Workload([stream(bursts(0.4, 10.0, 5, 200))]),
     "many-tenants": Workload([stream(surge(0.7, 2.0), deadlines=(60,), tenants=_named(5000))]),
