@@ -12,7 +12,7 @@ help:
 	@echo "make demo         overload a pretend agent, without and then with the gate"
 	@echo "make test         run the tests (on another Python: PYTHON=python3.13 VENV=.venv-3.13)"
 	@echo "make test-lowest  run them on the lowest versions that pyproject.toml allows"
-	@echo "make bench        measure the gate beside its peers (needs haproxy and redis-server)"
+	@echo "make bench        measure the gate beside its peers (needs haproxy and redis-server; real traffic: ARGS='--traces DIR')"
 	@echo "make lint         check style and types"
 
 demo: $(VENV)/.has-demo

@@ -4,19 +4,20 @@ from collections import defaultdict
 
 import pytest
 
+from tidegate.simulation.outcome import Figures
 from tidegate.simulation.traffic import Stream, Task, draw_tasks
 
 from . import simulated
 from .overload.benchmark import report
 from .overload.callers import BROKEN
-from .overload.contenders import CONTENDERS
+from .overload.contenders import CONTENDERS, PEERS_AND_GATE
 from .overload.replay import replay
-from .overload.results import Results, sum_up
+from .overload.results import Lag, Result, Results, sum_up
 from .overload.tables import markdown
 from .overload.together import join, load
 from .proxy_model import TUNINGS, ProxySimulation
 from .traces import CODE_FILE, COLUMNS, CONVERSATION_FILE, TraceError, read_rows, trace_workloads
-from .workloads import Workload, stream
+from .workloads import STANDARD, Workload, stream
 
 HEADER = ",".join(COLUMNS)
 
@@ -24,7 +25,7 @@ HEADER = ",".join(COLUMNS)
 def test_a_short_replay_accounts_for_every_attempt(tmp_path):
     workload = Workload([stream(4.0, lambda random: 10.0, (60,), workers=2, tenants=["a", "b"])], workers=2)
     tasks = draw_tasks(workload.streams, 40, seed=0)
-    contenders = {name: CONTENDERS[name] for name in ("uvicorn", "haproxy-short", "tidegate")}
+    contenders = {name: CONTENDERS[name] for name in ("uvicorn", "haproxy-short", "haproxy-fair", "tidegate")}
 
     replays = replay(workload, tasks, contenders, speed=50)
 
@@ -52,7 +53,31 @@ def test_a_short_replay_accounts_for_every_attempt(tmp_path):
     twice = join([load(tmp_path), results])
     assert twice.figures("tidegate") == results.figures("tidegate")
     assert sum(twice.workloads["brief"]["tidegate"].outcomes.values()) == 2 * len(replays["tidegate"].attempts)
-    assert "| workload | uvicorn limit | HAProxy short | tidegate |" in markdown(twice)
+    assert "| workload | uvicorn limit | HAProxy short | HAProxy fair | tidegate |" in markdown(twice)
+
+
+def test_the_summary_names_the_best_peers_and_the_missed_targets():
+    def row(changed):
+        by_name = dict.fromkeys(PEERS_AND_GATE, Figures(900, 0.2, 0.04, 15)) | changed
+        return {
+            name: Result(each, {}, 0, None, (0, 0), 16, Lag(0, 0, 0), Lag(0, 0, 0)) for name, each in by_name.items()
+        }
+
+    usual = {"tidegate": Figures(980, 0.2, 0.032, 4), "envoy": Figures(800, 0.4, 0.05, 2)}
+    workloads = {name: row(usual) for name in STANDARD}
+    workloads["storm"] = row({**usual, "haproxy-fair-short": Figures(1020, 0.2, 0.04, 15)})
+    workloads["trace-code"] = row({"tidegate": Figures(990, 0.9, 0.9, 90)})
+
+    summary = markdown(Results([0], 100, {name: CONTENDERS[name].label for name in PEERS_AND_GATE}, workloads))
+
+    assert "| Time to a no | Envoy | 2.0 s | 4.0 s |" in summary
+    assert "| Missed, mean of the seven | at most 100% of HAProxy fair | 100% | met |" in summary
+    assert "| Waste, mean of the seven | at most 75% of HAProxy fair | 80% | **missed** |" in summary
+    assert (
+        "| On time, `storm` | at least 97% of the best tuning (HAProxy fair-short) | 96.08% | **missed** |" in summary
+    )
+    assert "| On time, `trace-code` |" in summary
+    assert summary.count("**missed**") == 2
 
 
 def one_attempt(at, work=1.0, tenant=None, class_name="interactive"):

@@ -22,6 +22,7 @@ COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 TRACE_NAMES = ("trace-code", "trace-conversation", "trace-both")
 CREDIT = 'The traces are Microsoft\'s Azure LLM inference trace 2023, CC BY 4.0 (Patel et al., "Splitwise", ISCA 2024).'
 SKIPPED = f"Skipped the real traces. To include them, pass --traces DIR; DIR has {CODE_FILE} and {CONVERSATION_FILE}."
+TRACES_HELP = f"also play the real traces; DIR has {CODE_FILE} and {CONVERSATION_FILE}"
 
 # The files give tokens, not run times. These set the runs' relative lengths, and the load sets their scale.
 OVERHEAD_SECONDS = 0.3
@@ -93,8 +94,7 @@ def read_rows(path):
 
 def add_traces_option(parser):
     """`options.traces` will hold the trace workloads by name, or none if the option is not given."""
-    described = f"also play the real traces; DIR has {CODE_FILE} and {CONVERSATION_FILE}"
-    parser.add_argument("--traces", type=trace_workloads, default={}, metavar="DIR", help=described)
+    parser.add_argument("--traces", type=trace_workloads, default={}, metavar="DIR", help=TRACES_HELP)
 
 
 def choose(parser, names, workloads):

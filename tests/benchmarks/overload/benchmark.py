@@ -9,27 +9,27 @@ import pytest
 
 from tests.support.programs import require
 
-from ..workloads import STANDARD, VARIED
+from ..traces import CREDIT
+from ..workloads import STANDARD
 from .contenders import CONTENDERS, PEERS_AND_GATE
 from .plot import plot
 from .replay import replay
 from .results import Results, plain, sum_up
 from .tables import markdown
 
-WORKLOADS = STANDARD | VARIED
 SPEED = 100
 OUT = Path("build/bench")
 
 
-def run(workloads=tuple(STANDARD), contenders=PEERS_AND_GATE, seed=0, speed=SPEED, out=OUT):
-    """Print the tables, write overload.md, overload.json and overload.png in `out`, and return the `Results`."""
+def run(workloads=STANDARD, contenders=PEERS_AND_GATE, seed=0, speed=SPEED, out=OUT):
+    """Play `workloads`, given by name. Print the tables, write them and the plots in `out`, and return `Results`."""
     chosen = {name: CONTENDERS[name] for name in contenders}
     _check_programs(chosen)
     out = Path(out)
     out.mkdir(parents=True, exist_ok=True)
     results = Results([seed], speed, {name: each.label for name, each in chosen.items()}, {})
-    for number, name in enumerate(workloads, 1):
-        workload, title = WORKLOADS[name], f"[{number}/{len(workloads)}] {name}"
+    for number, (name, workload) in enumerate(workloads.items(), 1):
+        title = f"[{number}/{len(workloads)}] {name}"
         print(title, end=" ", file=sys.stderr, flush=True)
         replays = replay(workload, workload.tasks(seed), chosen, speed, partial(_show_progress, title))
         row = results.workloads[name] = {contender: sum_up(each) for contender, each in replays.items()}
@@ -43,8 +43,12 @@ def report(results, tables, out):
     print(f"\n{tables}")
     (out / "overload.md").write_text(tables)
     (out / "overload.json").write_text(json.dumps(plain(results), indent=2) + "\n")
-    plot(results, out / "overload.png")
-    print(f"Wrote overload.md, overload.json and overload.png in {out}", file=sys.stderr)
+    written = ["overload.md", "overload.json"]
+    for name, part, note in [("overload.png", results.generated(), ""), ("traces.png", results.traces(), CREDIT)]:
+        if part.workloads:
+            plot(part, out / name, note)
+            written.append(name)
+    print(f"Wrote {', '.join(written)} in {out}", file=sys.stderr)
 
 
 def _check_programs(contenders):

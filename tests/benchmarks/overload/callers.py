@@ -36,12 +36,12 @@ def path_of(stream):
 
 
 class Callers:
-    def __init__(self, address, clock, stall, keep_alive):
+    def __init__(self, address, clock, workload, keep_alive):
         self.clock = clock
         self.attempts = []  # the service knows each by its index
         self.lags = []  # real seconds by which each attempt was sent late
         self._address = address
-        self._stall = " ".join(str(clock.real(instant)) for instant in stall)
+        self._stall = " ".join(map(str, [*map(clock.real, workload.stall), workload.stall_speed]))
         self._keep_alive = keep_alive
         self._idle = []
 

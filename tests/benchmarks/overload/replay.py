@@ -12,8 +12,8 @@ import uvloop
 from .callers import Callers, Clock
 from .stage import Stage
 
-# Real seconds between contenders. They get the same tasks, and at the same instant the last would always be late.
-_STAGGER = 0.037
+# Real seconds between contenders. They get the same tasks, and one process cannot send a burst to all of them at once.
+_STAGGER = 0.37
 _OPEN_FILES = 10_000
 
 
@@ -31,9 +31,7 @@ def replay(workload, tasks, contenders, speed, progress=lambda share: None):
         addresses = {name: contender.start(stages[name]).address for name, contender in contenders.items()}
         with _no_collector():
             callers = {
-                name: Callers(
-                    addresses[name], Clock(monotonic() + _STAGGER * n, speed), workload.stall, each.keep_alive
-                )
+                name: Callers(addresses[name], Clock(monotonic() + _STAGGER * n, speed), workload, each.keep_alive)
                 for n, (name, each) in enumerate(contenders.items(), 1)
             }
             uvloop.run(_play(list(callers.values()), tasks, progress))

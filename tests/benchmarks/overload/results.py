@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tidegate.simulation.outcome import Figures, figures
 
 from ..simulated import mean_figures, prediction_error, returners
+from ..traces import TRACE_NAMES
 
 
 class Lag(NamedTuple):
@@ -39,6 +40,16 @@ class Results(NamedTuple):
 
     def mean(self, contender):
         return mean_figures(self.figures(contender).values())
+
+    def only(self, names):
+        return self._replace(workloads={name: row for name, row in self.workloads.items() if name in names})
+
+    def generated(self):
+        """Traces are reported apart, so that a mean is the same with them and without."""
+        return self.only(self.workloads.keys() - TRACE_NAMES)
+
+    def traces(self):
+        return self.only(TRACE_NAMES)
 
 
 def sum_up(replay):

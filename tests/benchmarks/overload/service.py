@@ -13,6 +13,8 @@ from tidegate import Gate, RequestClass, current_ticket
 from tidegate.asgi import GateMiddleware
 from tidegate.policy import triage
 
+from .stall import run_time
+
 SETTINGS = "OVERLOAD_SERVICE"
 
 
@@ -32,21 +34,19 @@ class Agent:
         if order is None:
             return await respond(send, 200)
         key, *times = order.split()
-        work, deadline, stall_from, stall_until = map(float, times)
+        work, deadline, *stall = map(float, times)
         try:
             async with asyncio.timeout(deadline - monotonic()), self._workers:
-                await self._run(int(key), work, stall_from, stall_until)
+                await self._run(int(key), work, stall)
         except TimeoutError:
             await respond(send, 504)
         else:
             await respond(send, 200)
 
-    async def _run(self, key, work, stall_from, stall_until):
+    async def _run(self, key, work, stall):
         degraded = self._degraded_work is not None and current_ticket().degraded
         started = monotonic()
-        due = started + (work * self._degraded_work if degraded else work)
-        if due > stall_from and started < stall_until:
-            due += stall_until - max(started, stall_from)
+        due = started + run_time(work * self._degraded_work if degraded else work, started, *stall)
         try:
             await asyncio.sleep(due - started)
         finally:

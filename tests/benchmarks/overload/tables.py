@@ -1,7 +1,9 @@
 """The results as Markdown."""
 
 from ..simulated import cell, share_in
+from ..traces import CREDIT
 from .callers import BROKEN
+from .contenders import PEERS
 from .results import worst_lag
 from .targets import GATE, targets
 
@@ -10,7 +12,15 @@ _TOLERATED_LAG = 1.0
 
 
 def markdown(results):
-    sections = [_figures(results), _targets(results), _honesty(results), _lags(results)]
+    generated, traces = results.generated(), results.traces()
+    sections = [
+        _introduction(results),
+        *([_figures(generated), _best_peers(generated)] if generated.workloads else []),
+        *([[CREDIT], _figures(traces), _best_peers(traces)] if traces.workloads else []),
+        _targets(results),
+        _honesty(results),
+        _lags(results),
+    ]
     return "\n\n".join("\n".join(section) for section in sections if section) + "\n"
 
 
@@ -19,32 +29,52 @@ def targets_by_seed(runs):
     rows = []
     for same in zip(*map(targets, runs), strict=True):
         ordered = sorted(same, key=lambda each: each.ratio)
-        spread = " to ".join(_ratio(each.ratio, each) for each in (ordered[0], ordered[-1]))
+        spread = " to ".join(_percent(each.ratio) for each in (ordered[0], ordered[-1]))
         rows.append([ordered[0].figure, spread, f"{sum(each.met for each in same)} of {len(same)}"])
     return "\n".join(_table(["figure", "single seeds", "seeds that meet it"], rows)) + "\n"
 
 
-def _figures(results):
+def _introduction(results):
     yield f"Seed {', '.join(map(str, results.seeds))}, replayed {results.speed:g} times faster."
-    yield "Each cell is tasks on time / missed % / waste % / seconds to a no.\n"
+    yield "Each cell is tasks on time / missed % / waste % / seconds to a no."
+
+
+def _figures(results):
     rows = [[name, *(cell(each.figures) for each in row.values())] for name, row in results.workloads.items()]
     means = ["mean", *(cell(results.mean(contender)) for contender in results.labels)]
     yield from _table(["workload", *results.labels.values()], [*rows, means])
+
+
+def _best_peers(results):
+    peers = {label: results.mean(name) for name, label in results.labels.items() if name in PEERS}
+    if not peers or GATE not in results.labels:
+        return []
+    rows = []
+    for title, field, pick_best, form in [
+        ("Tasks on time", "on_time", max, "{:.0f}"),
+        ("Missed", "missed", min, "{:.1%}"),
+        ("Waste", "waste", min, "{:.1%}"),
+        ("Time to a no", "no", min, "{:.1f} s"),
+    ]:
+        values = {label: getattr(means, field) for label, means in peers.items()}
+        best = pick_best(values, key=values.get)
+        rows.append([title, best, form.format(values[best]), form.format(getattr(results.mean(GATE), field))])
+    return _table(["mean", "best peer", "its figure", results.labels[GATE]], rows)
 
 
 def _targets(results):
     rows = [
         [
             each.figure,
-            f"{'at most' if each.at_most else 'at least'} {_ratio(each.bound, each)} of {each.against}",
-            _ratio(each.ratio, each),
-            "yes" if each.met else "**no**",
+            f"{'at most' if each.at_most else 'at least'} {_percent(each.bound)} of {each.against}",
+            _percent(each.ratio),
+            "met" if each.met else "**missed**",
         ]
         for each in targets(results)
     ]
     if not rows:
         return ["No target applies to this choice of workloads and contenders."]
-    return _table(["figure", "target", "measured", "met"], rows)
+    return _table(["figure", "target", "measured", "result"], rows)
 
 
 def _honesty(results):
@@ -55,8 +85,8 @@ def _honesty(results):
     return rows and _table(["workload", "median error of predicted waits", "returners who got in"], rows)
 
 
-def _ratio(ratio, target):
-    return f"1/{1 / ratio:.3g}" if target.at_most and 0 < ratio < 1 else f"{ratio * 100:.4g}%"
+def _percent(ratio):
+    return f"{ratio * 100:.4g}%"
 
 
 def _lags(results):

@@ -4,8 +4,9 @@ from math import inf
 from typing import NamedTuple
 
 from ..workloads import STANDARD
+from .contenders import HAPROXY_TUNINGS
 
-GATE, CHEAP, PATIENT, SHORT = "tidegate", "cheap-mode", "haproxy-patient", "haproxy-short"
+GATE, CHEAP, FAIR = "tidegate", "cheap-mode", "haproxy-fair"
 
 
 class Target(NamedTuple):
@@ -21,7 +22,12 @@ class Target(NamedTuple):
 
 
 def targets(results):
-    return [*_against_haproxy(results), *_across_workers(results), *_with_a_cheap_mode(results)]
+    return [
+        *_against_fair(results),
+        *_against_best_tuning(results),
+        *_across_workers(results),
+        *_with_a_cheap_mode(results),
+    ]
 
 
 def _across_workers(results):
@@ -37,34 +43,39 @@ def _across_workers(results):
 
 
 def _with_a_cheap_mode(results):
-    if {CHEAP, PATIENT, SHORT} <= results.labels.keys():
-        if row := results.workloads.get("sustained"):
-            ratio = _ratio(row[CHEAP].figures.on_time, max(row[PATIENT].figures.on_time, row[SHORT].figures.on_time))
-            yield Target("Cheap mode: on time, `sustained`", "the better HAProxy tuning", ratio, 2, at_most=False)
+    if {CHEAP, *HAPROXY_TUNINGS} <= results.labels.keys():
+        if "sustained" in results.workloads:
+            yield _on_time_target("Cheap mode: on time", CHEAP, results, "sustained", 2)
         if row := results.workloads.get("calm"):
             yield Target("Cheap mode: degraded, `calm`", "all runs", row[CHEAP].degraded, 0.1, at_most=True)
 
 
-def _against_haproxy(results):
-    """Empty unless the run has the gate, both tunings and every standard workload: a part would prove nothing."""
-    if not ({GATE, PATIENT, SHORT} <= results.labels.keys() and STANDARD.keys() <= results.workloads.keys()):
-        return []
-    results = results._replace(workloads={name: results.workloads[name] for name in STANDARD})
-    gate, patient, short = map(results.mean, (GATE, PATIENT, SHORT))
-    on_time = {
-        name: _ratio(row[GATE].figures.on_time, max(row[PATIENT].figures.on_time, row[SHORT].figures.on_time))
-        for name, row in results.workloads.items()
-    }
-    worst = min(on_time, key=on_time.get)
-    better = "the better HAProxy tuning"
-    return [
-        Target("Missed, mean", better, _ratio(gate.missed, min(patient.missed, short.missed)), 1 / 2, at_most=True),
-        Target("Waste, mean", "patient HAProxy", _ratio(gate.waste, patient.waste), 1 / 3, at_most=True),
-        Target("Time to a no, mean", "patient HAProxy", _ratio(gate.no, patient.no), 1 / 4, at_most=True),
-        Target(f"On time, worst workload (`{worst}`)", better, on_time[worst], 0.97, at_most=False),
-        Target("On time, `routes`", better, on_time["routes"], 1.9, at_most=False),
-    ]
+def _against_fair(results):
+    """Only if the run has every standard workload: the mean of a part would prove nothing."""
+    if {GATE, FAIR} <= results.labels.keys() and STANDARD.keys() <= results.workloads.keys():
+        gate, fair = map(results.only(STANDARD).mean, (GATE, FAIR))
+        for figure, ratio, bound in [
+            ("Missed", _ratio(gate.missed, fair.missed), 1),
+            ("Waste", _ratio(gate.waste, fair.waste), 3 / 4),
+            ("Time to a no", _ratio(gate.no, fair.no), 1 / 3),
+        ]:
+            yield Target(f"{figure}, mean of the seven", results.labels[FAIR], ratio, bound, at_most=True)
+
+
+def _against_best_tuning(results):
+    if {GATE, *HAPROXY_TUNINGS} <= results.labels.keys():
+        for workload in results.workloads:
+            yield _on_time_target("On time", GATE, results, workload, 0.97)
+
+
+def _on_time_target(figure, contender, results, workload, bound):
+    on_time = {name: each.figures.on_time for name, each in results.workloads[workload].items()}
+    best = max(HAPROXY_TUNINGS, key=on_time.get)
+    against = f"the best tuning ({results.labels[best]})"
+    return Target(f"{figure}, `{workload}`", against, _ratio(on_time[contender], on_time[best]), bound, at_most=False)
 
 
 def _ratio(ours, theirs):
+    if ours == theirs:
+        return 1.0
     return ours / theirs if theirs else inf
