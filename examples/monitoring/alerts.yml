@@ -62,7 +62,7 @@ groups:
         annotations:
           summary: "{{ $labels.gate }}/{{ $labels.class }}: {{ $value | humanizePercentage }} of waiters are retries: look upstream"
 
-      # Under a standing overload retries are refused at the door, so the queue alone would hide them.
+      # In a lasting overload most retries are refused on arrival, so the queue alone would hide them.
       - alert: TidegateRetryStorm
         expr: |
           sum by (job, gate, class) (rate(tidegate_retries_total[5m]))

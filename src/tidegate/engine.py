@@ -239,7 +239,7 @@ class Engine:
                     concurrency=lane.cap,
                     accepting=not self.closed and (accepting or not enforce),
                     estimated_wait=wait if enforce else 0.0,
-                    usual_service=max(route.run_times.curve.mean for route in lane.routes.values()),
+                    usual_service=max(route.distribution(cheap=False).mean for route in lane.routes.values()),
                 )
         self.wake()
         return Snapshot(
@@ -258,7 +258,7 @@ class Engine:
     def next_sleep(self, ticket: GateTicket) -> float | None:
         """How long the waiter may sleep, or None if its fate is decided."""
         now = self.clock()
-        if ticket.state == OFFERED or now >= ticket.start_by or not self.scheduler.responsive:
+        if ticket.state == OFFERED or now >= ticket.wake_at() or not self.scheduler.responsive:
             with self.turn:
                 self.scheduler.resume(ticket, self.clock())
             self.wake()
@@ -266,7 +266,7 @@ class Engine:
         if state >= STARTED:
             return None
         # The keeper decides a claim within its time-outs, and then rings.
-        return ticket.start_by - now if state == QUEUED else 0.0 if state == OFFERED else 1.0
+        return ticket.wake_at() - now if state == QUEUED else 0.0 if state == OFFERED else 1.0
 
     def start_afresh_in_child(self) -> None:
         """A forked child keeps what was learned. Its parent's requests, counts and seat are not its own."""

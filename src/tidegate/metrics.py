@@ -29,6 +29,8 @@ _GAUGES = (
 )
 _COUNTERS = (
     ("admitted", "admitted", "Requests that were started."),
+    ("needless_refusals", "needless_refusals", "Refused requests that a slot came free for in time."),
+    ("late_refusals", "late_refusals", "Requests that waited as long as they could, and then were refused."),
     ("retries", "retries", "Requests marked as retries, whether they were started or shed."),
     ("degraded", "degraded", "Runs that asked, and were told to do the cheap version."),
     ("late", "late", "Runs that ended after their deadline."),

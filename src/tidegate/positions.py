@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from .policy import order
 from .policy.flows import Flow, Request
 from .policy.lanes import Lane
 
@@ -159,7 +160,7 @@ def _find_here(engine: "Engine", wait_id: str) -> _Waiter | Position | None:
             # An ordered dictionary is far quicker to walk as a plain one.
             if own := _with_id(wait_id, dict.keys(lane.waiters)):
                 flow = own.flow
-                ahead, turn = list(flow.queues[own.is_retry]).index(own), flow.rank[-1] if flow.rank else own.arrived
+                ahead, turn = list(flow.queues[own.is_retry]).index(own), _turn(flow)
                 return _Waiter(lane.name, own.route.name, flow.tenant, own.is_retry, own.arrived, turn, ahead)
     return None
 
@@ -178,8 +179,8 @@ def _forecast(engine: "Engine", waiter: _Waiter, counts: _Counts, is_ours: bool)
             if not is_ours:
                 place += bisect_left(list(flow.queues[waiter.is_retry]), waiter.arrived, key=lambda each: each.arrived)
         forecast, now = engine.scheduler.triage.forecast, engine.clock()
-        starts, wait = forecast.ahead(flow, place, now)[0], forecast.wait(flow, place, now)
-        higher = sum(each.waiting for each in engine.scheduler.pool.lanes[: lane.rank] if each.held < each.cap)
+        starts, wait = forecast.ahead(flow, place, now).starts, forecast.wait(flow, place, now)
+        higher = sum(each.waiting for each in engine.scheduler.pool.ahead_of(lane))
         rivals, is_next = counts.rivals + len(turns) - any(flow.queues), place == 1 and not flow.held
     engine.wake()
 
@@ -194,7 +195,11 @@ def _forecast(engine: "Engine", waiter: _Waiter, counts: _Counts, is_ours: bool)
 
 
 def _turns(lane: Lane) -> list[float]:
-    return [flow.rank[-1] if flow.rank else 0.0 for flow in lane.queued_flows]
+    return [_turn(flow) for flow in lane.queued_flows]
+
+
+def _turn(flow: Flow) -> float:
+    return order.waiting_since(flow, flow.first_place()[1])
 
 
 def _with_id(wait_id: str, requests: Iterable[Request]) -> Request | None:

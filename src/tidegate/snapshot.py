@@ -47,6 +47,8 @@ class ClassSnapshot(Estimate):
     admitted: int
     shed: Mapping[str, int]
     would_shed: Mapping[str, int]
+    needless_refusals: int
+    late_refusals: int
     retries: int
     degraded: int
     late: int
@@ -119,6 +121,8 @@ def class_snapshot(
         admitted=waits.counts[-1],
         shed={reason.value: int(total[cell]) for reason, cell in cells.SHED.items()},
         would_shed={reason.value: int(total[cell]) for reason, cell in cells.WOULD_SHED.items()},
+        needless_refusals=int(total[cells.NEEDLESS_REFUSALS]),
+        late_refusals=int(total[cells.LATE_REFUSALS]),
         retries=int(total[cells.RETRIES]),
         degraded=int(total[cells.DEGRADED]),
         late=int(total[cells.LATE]),

@@ -28,6 +28,13 @@ class Rig:
     def burst(self, count, *class_name, **fields):
         return [self.arrive(*class_name, **fields) for _ in range(count)]
 
+    def settled_burst(self, count, *class_name, **fields):
+        """A burst, once the moment has passed in which the estimate refuses nobody."""
+        requests = self.burst(count, *class_name, **fields)
+        if reprieves := [each.reprieved_until for each in requests if each.reprieved_until != inf]:
+            self.advance(max(reprieves) - self.now + 1e-9)
+        return requests
+
     def finish(self, request, complete=True):
         self.scheduler.finish(request, complete, self.now)
         self.wake()

@@ -91,7 +91,7 @@ class PolicyMachine(RuleBasedStateMachine):
         self.rig.now += seconds
         if timers_fire:
             self.rig.advance(0)
-            assert all(request.start_by > self.rig.now for request in self.rig.having(QUEUED))
+            assert all(request.wake_at() > self.rig.now for request in self.rig.having(QUEUED))
 
     def count(self, *states):
         return Counter(request.route.lane for request in self.rig.requests if request.state in states)
@@ -156,7 +156,7 @@ class PolicyMachine(RuleBasedStateMachine):
             assert tally[cells.RUNNING] == tally[cells.WAITING] == tally[cells.WAITING_RETRIES] == 0
             retries = [each for each in rig.requests if each.route.lane is lane and each.attempt > 1]
             assert tally[cells.RETRIES] == len(retries)
-            assert lane.backlogged == 0
+            assert not any(each.held or each.waiting or each.queued_flows for each in lane.tenants.values())
             assert not any(route.backlogged or route.backlogged_held for route in lane.routes.values())
             assert sum(tally[cells.WAITS :][: cells.BUCKETS]) == ended[lane]
             assert sum(tally[cells.SERVICES :][: cells.BUCKETS]) == ended[lane]

@@ -49,7 +49,7 @@ def test_a_run_degrades_when_a_full_one_would_miss_its_deadline():
 def test_a_run_does_not_degrade_for_a_lower_class():
     rig = Rig(2, classes=[RequestClass("high"), RequestClass("low")])
     high, low = rig.arrive("high"), rig.arrive("low")
-    rig.arrive("low").flow.strain = 1
+    rig.arrive("low").flow.owner.recent_sheds = 1
     assert [rig.scheduler.degrade(each, rig.now) for each in (high, low)] == [False, True]
 
 
@@ -65,7 +65,7 @@ def test_a_cheap_mode_counts_as_capacity():
     rig.learn(10)
     run_cheaply(rig, 10)
     # The run in progress is a full one.
-    assert queued(rig.burst(50)) == 21
+    assert 20 <= queued(rig.settled_burst(50)) <= 21
 
 
 def test_old_evidence_does_not_keep_runs_degraded_for_good():

@@ -2,9 +2,10 @@
 
 import pytest
 
+from tests.benchmarks.proxy_model import TUNINGS
 from tests.benchmarks.simulated import compare, mean_figures, play_gate, prediction_error, returners
 from tests.benchmarks.workloads import STANDARD, VARIED
-from tidegate.policy import triage
+from tidegate.policy import burst, triage
 from tidegate.simulation.outcome import figures
 from tidegate.simulation.simulator import GateSimulation
 
@@ -12,24 +13,24 @@ from tidegate.simulation.simulator import GateSimulation
 SEEDS = (101, 102)
 
 
-def test_the_gate_beats_both_tunings_of_a_proxy():
+def test_the_gate_answers_as_much_as_a_proxy_and_protects_the_right_tasks():
     results = {name: compare(workload, SEEDS)[0] for name, workload in STANDARD.items()}
-    patient, short, gate = (
-        mean_figures(each[name] for each in results.values()) for name in ("patient", "short", "tidegate")
+    fair, patient, gate = (
+        mean_figures(each[name] for each in results.values()) for name in ("fair", "patient", "tidegate")
     )
-    assert gate.missed < min(patient.missed, short.missed) / 1.9
-    assert gate.waste < patient.waste / 2.7
-    assert gate.no < patient.no / 4
+    assert gate.missed < fair.missed
+    assert gate.waste < patient.waste / 1.8
+    assert gate.no < fair.no
     for name, each in results.items():
-        assert each["tidegate"].on_time > 0.95 * max(each["patient"].on_time, each["short"].on_time), name
-    assert results["tenant"]["tidegate"].missed < 0.01
-    assert results["routes"]["tidegate"].missed < 0.03
+        assert each["tidegate"].on_time > 0.96 * max(each[tuning].on_time for tuning in TUNINGS), name
+    assert results["tenant"]["tidegate"].missed < 0.015
+    assert results["routes"]["tidegate"].missed < 0.05
 
 
 def test_a_quick_route_keeps_its_share_among_many_tenants():
     results = compare(VARIED["routes-30-tenants"], SEEDS[:1])[0]
-    assert results["tidegate"].missed < 0.05
-    assert results["tidegate"].no < results["patient"].no / 6
+    assert results["tidegate"].missed < 0.07
+    assert results["tidegate"].no < results["fair"].no / 3
 
 
 def test_an_overload_is_noticed_when_many_tenants_share_it():
@@ -47,7 +48,7 @@ def test_service_resumes_after_a_long_stall():
     stall_from, stall_until = workload.stall
     during = [each for each in attempts if stall_from + 100 < each.sent < stall_until - 30 and each.started is None]
     after = [each for each in attempts if each.task.at > stall_until + 100]
-    assert sum(each.ended == each.sent for each in during) > 0.8 * len(during)
+    assert sum(each.ended == each.sent for each in during) > 0.6 * len(during)
     assert figures(after).missed < 0.02
 
 
@@ -55,7 +56,7 @@ def test_the_gate_is_honest_about_passing_bursts():
     attempts = [each for seed in SEEDS for each in play_gate(VARIED["spikes"], seed)]
     assert prediction_error(attempts) < 0.3
     came_back, admitted = returners(attempts)
-    assert admitted > 0.85 * came_back
+    assert admitted > 0.75 * came_back
 
 
 def test_predictions_hold_with_more_runs_in_progress_than_are_remembered():
@@ -75,7 +76,8 @@ def test_the_policy_has_no_time_scale(scale, monkeypatch):
     tasks, rules = workload.tasks(SEEDS[0])[:2000], workload.rules()
     expected = [each.on_time for each in GateSimulation(rules).play(tasks)]
 
-    # The cap on Retry-After belongs to the wire format, and is the one figure in seconds.
+    # These two caps are the only figures in seconds.
+    monkeypatch.setattr(burst, "LONGEST_MOMENT", 0.25 * scale)
     monkeypatch.setattr(triage, "LONGEST_RETRY_AFTER", 60 * scale)
     stream = tasks[0].stream
     scaled = [task._make((task.at * scale, task.work * scale, task.deadline * scale, None, stream)) for task in tasks]

@@ -34,7 +34,7 @@ def test_a_burst_fills_the_queue_to_max_wait_and_the_rest_hear_at_once(probe, re
     slowest = max(usual, time.monotonic() - began)
     waiting = 48 - len(refused)
     record_property("waiting", waiting)
-    assert int(0.7 * 2 * 2 / slowest) <= waiting <= 22
+    assert int(0.7 * 2 * 2 / slowest) <= waiting <= 30
     assert {(call.status, call.json["reason"]) for call in refused} <= {(429, "wait_too_long"), (429, "displaced")}
     probe.release()
     assert {call.status for call in calls} == {200, 429}

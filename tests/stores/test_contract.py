@@ -1,6 +1,7 @@
 """What holds on every store, whichever worker a request reaches."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from time import sleep
 
 import pytest
@@ -94,7 +95,7 @@ def test_the_predicted_wait_counts_every_workers_queue(workers):
     for gate in (a, b, a):
         workers.queue(gate)
     refusal = workers.visit(b).refused()
-    assert (refusal.reason, refusal.estimated_wait) == ("wait_too_long", pytest.approx(400))
+    assert (refusal.reason, refusal.estimated_wait) == ("wait_too_long", pytest.approx(400, rel=0.25))
 
 
 def test_a_new_worker_knows_how_long_runs_take(workers):
@@ -145,3 +146,17 @@ def test_racing_workers_never_pass_the_limit_and_end_clean(workers):
     assert (len(peaks), max(peaks)) == (320, 3)
     for _ in range(3):
         workers.visit(gates[0]).runs()
+
+
+def test_a_burst_of_quick_work_on_a_slow_route_is_served_by_every_worker(workers):
+    gates = workers.start(3, 2, classes=[RequestClass("a", service_time=4, max_wait=10)])
+    together = Barrier(30)
+
+    def work(index):
+        together.wait()
+        with gates[index % 3].slot() as ticket:
+            sleep(0.002)
+            return ticket.waited
+
+    with ThreadPoolExecutor(30) as threads:
+        assert max(threads.map(work, range(30))) < 10

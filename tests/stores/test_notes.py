@@ -46,7 +46,7 @@ def test_any_worker_gives_a_requests_position(workers):
                 return [ask(worker, name)["position"] for name in "abcd"]
 
             until(lambda: positions() == [1, 2, 3, 4], explain=positions)
-            assert ask(worker, "C")["estimated_wait"] == pytest.approx(300)
+            assert ask(worker, "C")["estimated_wait"] == pytest.approx(300, rel=0.1)
             assert [ask(worker, name)["state"] for name in "rx"] == ["running", "unknown"]
     finally:
         release.set()

@@ -30,23 +30,22 @@ def retract(scheduler: Scheduler, now: float) -> None:
 def review(scheduler: Scheduler, now: float) -> None:
     """Other workers' rows have changed: take what is ours, and give up what no longer fits."""
     pool, peers = scheduler.pool, scheduler.peers
-    if peers.queue_grew and pool.waiting > peers.waiting:
-        # Workers agree on which routes give way only if each has read the run times of all that wait.
-        for lane in pool.lanes:
-            for route in lane.backlogged_routes:
-                scheduler.triage.forecast.curve(route, now)
     scheduler.dispatch(now)
     pool.caps_lowered = pool.caps_lowered and pool.is_over_a_cap()
-    grew, peers.queue_grew = peers.queue_grew, False
+    news, peers.has_news = peers.has_news, False
     if pool.waiting == peers.waiting or pool.caps_lowered:
         return
     for lane in reversed(pool.lanes):
         while lane.waiting > lane.rules.max_waiting or (lane.waiting and pool.waiting > pool.rules.max_waiting):
-            flow = peers.longest_flow(lane)
-            if flow is None or not scheduler.displace_last(flow, now):
+            last = peers.last_waiter(lane, agreed=True)
+            if not isinstance(last, Request):
+                # Without news, two workers that disagreed would wake each other for ever.
+                if last and news:
+                    peers.to_wake.add(last.worker)
                 return
-    if grew:
-        scheduler.displace_hopeless(pool.lanes, None, now)
+            scheduler.displace(last, now)
+            news = True
+    scheduler.trim(pool.lanes, now, changed=news)
 
 
 def revoke_untaken(scheduler: Scheduler, now: float) -> None:

@@ -8,26 +8,24 @@ from .pool import Pool
 
 # Above this share of degraded runs, full runs do not fit the capacity, and any queue is a reason to degrade.
 _STANDING = 1 / 3
-# Above this strain, requests are being shed already.
-_LOSING = 0.02
 _MEMORY = 127 / 128
 
 
 def decide(pool: Pool, forecast: Forecast, request: Request, now: float) -> bool:
     """Whether a full run would likely miss its deadline or get others shed. Asked once, by a started request."""
     route = request.route
-    request.cheap = _would_be_late(forecast, request, now) or any(
+    request.cheap = _would_be_late(request, now) or any(
         _is_at_risk(forecast, flow, route.cheap_share, now) for flow in _kept_waiting_by(pool, request)
     )
     route.cheap_share = route.cheap_share * _MEMORY + request.cheap * (1 - _MEMORY)
     return request.cheap
 
 
-def _would_be_late(forecast: Forecast, request: Request, now: float) -> bool:
+def _would_be_late(request: Request, now: float) -> bool:
     budget = request.deadline - now
     if budget == inf or request.route.run_times.newest_within(budget):
         return False
-    full = forecast.curve(request.route, now, cheap=False)
+    full = request.route.distribution(cheap=False)
     return bool(full.times) and full.chance(budget) < 0.5
 
 
@@ -37,13 +35,13 @@ def _kept_waiting_by(pool: Pool, request: Request) -> list[Flow]:
     if not pool.waiting:
         return [own]
     lanes = [lane for lane in pool.lanes[: request.route.lane.rank + 1] if lane.waiting]
-    longest = [next(iter(lane.longest_flows())) for lane in lanes]
-    rivals = [flow for flow in longest if flow.route.lane is not own.route.lane or flow.held <= own.held]
+    last = [flow for lane in lanes for flow in lane.last_flows()]
+    rivals = [flow for flow in last if flow.route.lane is not own.route.lane or flow.held <= own.held]
     return [own, *(flow for flow in rivals if flow is not own)]
 
 
 def _is_at_risk(forecast: Forecast, flow: Flow, cheap_share: float, now: float) -> bool:
-    if flow.total_strain() > _LOSING or (flow.waiting and cheap_share > _STANDING):
+    if flow.owner.recent_sheds or (flow.waiting and cheap_share > _STANDING):
         return True
     last = flow.tail()
     return last is not None and now + forecast.wait(flow, flow.waiting, now, cheap=False) > last.start_by

@@ -5,13 +5,12 @@ Dictionaries stand in for sets, so that a seeded simulation repeats exactly.
 """
 
 from collections import OrderedDict
-from heapq import heapify, heappop, heappush
 from math import inf
 from typing import TYPE_CHECKING, Final
 
 from ..errors import Reason
-from .run_times import WINDOW, RunTimes
-from .strain import STANDING, Strained
+from .lazy_heap import LazyHeap
+from .run_times import WINDOW, Distribution, RunTimes
 
 if TYPE_CHECKING:
     from .lanes import Lane
@@ -36,20 +35,17 @@ NEVER: Final = -1e15
 
 _ENOUGH_CHEAP_RUNS = 4
 
-# A flow's claim to its route's next slot, best first: slots held, whether its head is a retry, and since when it waits.
-Rank = tuple[int, bool, float]
-_Filed = tuple[Rank, int, "Flow"]
-
 
 class Request:
     """One piece of work. Instants are on the gate's clock."""
 
     flow: "Flow"
-    reason: Reason
     # Most requests never wait, so these defaults stand here, where they cost nothing to set.
+    reason = Reason.DISPLACED  # why it was refused, or why it will be if the queue is too long for it
     is_retry = False
     patience = inf  # how long the caller will wait for a start
     start_by = inf
+    reprieved_until = inf  # the estimate would have refused it, and it will be judged again then
     estimated_wait = 0.0
     retry_after = 0.0
     optional = False  # it wants a slot only if one is spare, and a no is no shed
@@ -74,52 +70,58 @@ class Request:
     def patient_until(self) -> float:
         return self.arrived + min(self.route.lane.max_wait, self.patience)
 
+    def wake_at(self) -> float:
+        """When a waiter must call `resume`, unless it is woken first."""
+        return min(self.start_by, self.reprieved_until)
+
     def has_queued(self) -> bool:
         return self.start_by != inf
 
 
-class Flow(Strained):
+class Tenant:
+    """One tenant's use of one class, on all of its routes."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self.waiting = 0
+        self.served_at = NEVER
+        self.recent_sheds = 0
+        self.queued_flows: dict[Flow, None] = {}
+
+
+class Flow:
     """One tenant's requests on one route."""
 
-    # The slots that have lately been draining its queue, as of an instant.
-    share = inf
-    share_at = -inf
     # When the callers that it has told to come back will have been served.
     promised_until = -inf
-    # How the lane last filed it.
-    rank: Rank | None = None
-    filed_waiting = 0
-    filed_held = 0
+    # What the route's counts of flows with waiters include for this one.
+    counted_held = 0
+    is_counted = False
 
     def __init__(self, route: "Route", tenant: str | None) -> None:
-        super().__init__()
         self.route = route
         self.tenant = tenant
+        self.owner = route.lane.tenants.get(tenant) or Tenant()
+        self.held = 0
+        self.waiting = 0
         self.retries = 0
-        self.served_at = NEVER
         self.holders: dict[Request, None] = {}
         self.queues: tuple[OrderedDict[Request, None], ...] = ()  # first attempts, then retries
-
-    def total_strain(self) -> float:
-        return self.strain if self.strain > self.route.strain else self.route.strain
-
-    def is_overloaded(self) -> bool:
-        return self.strain > STANDING or self.route.strain > STANDING
-
-    def note_loss(self) -> None:
-        self.lost += 1
-        if not (self.held or self.waiting):
-            self.route.lost += 1
-
-    def rank_with(self, is_retry: bool, arrived: float) -> Rank:
-        # Flows that hold as many slots take turns, or with one slot the longest queue would always win.
-        return self.held, is_retry, max(arrived, self.served_at)
 
     def head(self) -> Request | None:
         for queue in self.queues:
             if queue:
                 return next(iter(queue))
         return None
+
+    def first_place(self) -> tuple[bool, float]:
+        """Whether this worker's first waiter is a retry, and when it arrived."""
+        head = next(iter(self.queues[0] or self.queues[1]))
+        return head.is_retry, head.arrived
+
+    def last_place(self) -> tuple[bool, float]:
+        tail = next(reversed(self.queues[1] or self.queues[0]))
+        return tail.is_retry, tail.arrived
 
     def tail(self) -> Request | None:
         for queue in self.queues[::-1]:
@@ -128,16 +130,14 @@ class Flow(Strained):
         return None
 
 
-class Route(Strained):
-    """The work behind one pattern, whose run times are learned together.
-
-    It bears the strain of flows that have no other request present, as they keep no history of their own.
-    """
+class Route:
+    """The work behind one pattern, whose run times are learned together."""
 
     def __init__(self, lane: "Lane", name: str) -> None:
-        super().__init__()
         self.lane = lane
         self.name = name
+        self.held = 0
+        self.waiting = 0
         self.flows: dict[str | None, Flow] = {}
         self.run_times = RunTimes()
         self.cheap_times = RunTimes()
@@ -145,34 +145,27 @@ class Route(Strained):
         self._cheap_streak = 0
         self.backlogged = 0  # flows with waiters
         self.backlogged_held = 0
-        self._ranks: list[_Filed] = []
+        # This worker's flows that have waiters, in the orders of order.py.
+        self.to_start: LazyHeap[Flow] = LazyHeap()
+        self.to_shed: LazyHeap[Flow] = LazyHeap()
 
-    def usual_times(self) -> RunTimes:
-        """What a waiter can count on: it will degrade if it must."""
-        return self.cheap_times if len(self.cheap_times.runs) >= _ENOUGH_CHEAP_RUNS else self.run_times
+    def times(self, cheap: bool | None = None) -> RunTimes:
+        """Of degraded or of full runs, or else of those that a waiter can count on: it will degrade if it must."""
+        if cheap is None:
+            cheap = len(self.cheap_times.runs) >= _ENOUGH_CHEAP_RUNS
+        return self.cheap_times if cheap else self.run_times
 
-    def best_filed(self) -> _Filed | None:
-        """The best rank, and its flow, among those that have a waiter in this worker."""
-        ranks = self._ranks
-        while ranks and ranks[0][0] is not ranks[0][2].rank:
-            heappop(ranks)
-        return ranks[0] if ranks else None
-
-    def file(self, flow: Flow, rank: Rank | None) -> None:
-        flow.rank = rank
-        if rank:
-            heappush(self._ranks, (rank, id(flow), flow))
-        if len(self._ranks) > 2 * self.backlogged + 16:
-            self._ranks = [filed for filed in self._ranks if filed[0] is filed[2].rank]
-            heapify(self._ranks)
+    def distribution(self, cheap: bool | None = None) -> Distribution:
+        lane = self.lane
+        return self.times(cheap).distribution(lane.horizon, None if self.cheap_times.runs else lane.rules.service_time)
 
     def learn(self, seconds: float, complete: bool, cheap: bool) -> None:
         if not cheap:
             self._cheap_streak = 0
-            self.run_times.add(seconds, complete)
+            self.run_times.add(seconds, complete, self.lane.horizon)
             return
-        self.cheap_times.add(seconds, complete)
+        self.cheap_times.add(seconds, complete, self.lane.horizon)
         self._cheap_streak += 1
-        if self._cheap_streak == WINDOW:
+        if self._cheap_streak == WINDOW // 2:
             # Old evidence must not keep every run degraded for good.
             self.run_times.forget()

@@ -1,212 +1,169 @@
-"""How long a request would wait, and how long it can afford to."""
+"""How much work is ahead of a request, and how much of it the slots will get through in time."""
 
-from math import exp, inf, sqrt
+from math import inf, sqrt
+from typing import NamedTuple
 
+from . import order
 from .flows import Flow, Request, Route
-from .lanes import SLOWER, Lane
+from .lanes import Lane
 from .pool import Pool
-from .run_times import Curve
+from .run_times import NEWEST, Distribution, RunTimes
 
-# The share of its chance to finish that a request keeps: in a burst, and under a standing overload.
-KEEP_CALM = 0.8
-KEEP_OVERLOADED = 0.97
-# At a strain of 1, a request waits for as long as the pool takes to free this many slots.
-QUEUE_TURNS = 6.5
-# No strain refuses a wait that is below this share of the request's patience.
-STANDING_PATIENCE = 0.05
-# A request is refused unless its patience outlasts its predicted wait by this many standard errors.
-CAUTION = 1.5
+# A queue may be this many standard deviations longer than the starts that are expected in time.
+_LUCK = 3.0
+# The share of its chance to finish that a waiter keeps: usually, and while others are being refused.
+_KEEP = 0.8
+_KEEP_OVERLOADED = 0.95
+
+
+class Work(NamedTuple):
+    """Requests that have yet to start."""
+
+    starts: float
+    mean: float  # of their run times, in seconds
+    variance: float  # of their run times, over the square of the mean
+    evidence: float  # the number of runs that those two rest on
+
+
+class _Slots(NamedTuple):
+    """What the runs in progress will leave to a class within its horizon."""
+
+    total: int
+    ends: float  # the number of runs that are expected to end
+    free: float  # the seconds for which their slots will then be free, in all
+    share: float  # of both, that is left by higher classes
+    stale_at: float
+    changes: int
 
 
 class Forecast:
-    """Reads the pool. Costly estimates are made when first needed, and kept until they are out of date."""
-
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._running_mean = 0.0
-        self._lane_means: dict[Lane, float] = {}
-        self._slowness = 1.0
-        self._measure_at = -inf
-        self._measured_start = -inf
-
-    def curve(self, route: Route, now: float, cheap: bool | None = None) -> Curve:
-        """Of full or of degraded runs, or else of those that a waiter can count on."""
-        times = route.usual_times() if cheap is None else route.cheap_times if cheap else route.run_times
-        if now >= times.refit_at or times.unread > len(times.runs) >> 4:
-            cheap = times is route.cheap_times
-            flows = (flow for flow in self._pool.holding if flow.route is route)
-            ages = [now - holder.started for flow in flows for holder in flow.holders if holder.cheap == cheap]
-            times.refit(ages, None if route.cheap_times.runs else route.lane.rules.service_time)
-            # Ages matter while there are few runs to go by.
-            times.refit_at = now + times.curve.mean * (1 + len(times.runs)) / 8
-        return times.curve
-
-    def is_worth_waiting(self, request: Request, patience: float, now: float) -> bool:
-        """Whether the request's predicted wait is likely to end within `patience`, and serves a purpose."""
-        wait = request.estimated_wait
-        gap = self._running_mean * self._slowness / self._pool.limit
-        # The first few waiters are worth a risk, because without them a freed slot would stand idle.
-        error = self.curve(request.route, now).spread * max(0.0, sqrt(wait * gap) - 1.5 * gap)
-        if wait + CAUTION * error > patience:
-            return False
-        flow = request.flow
-        # First attempts would overtake it until it gave up.
-        if request.is_retry and flow.is_overloaded():
-            return False
-        # A queue that keeps the slots busy is long enough, and the harder the overload, the shorter that is.
-        return wait * flow.total_strain() <= QUEUE_TURNS * gap or wait <= STANDING_PATIENCE * patience
-
-    def blames_the_queue(self, request: Request, now: float) -> bool:
-        """Whether losing this request says that the flow is overloaded, and not that its caller asked too much."""
-        if request.is_retry or request.patience < request.route.lane.max_wait / 2:
-            return False
-        curve = self.curve(request.route, now)
-        return request.deadline > request.arrived and (
-            not curve.times or curve.chance(request.deadline - request.arrived) >= curve.finished[-1] / 2
-        )
+        self._slots: dict[Lane, _Slots] = {}
 
     def last_useful_start(self, request: Request, now: float) -> float:
         """The deadline, less the time that the request's route needs."""
         if request.deadline == inf:
             return inf
-        keep = KEEP_OVERLOADED if request.flow.is_overloaded() else KEEP_CALM
-        return request.deadline - self.curve(request.route, now).needs(request.deadline - now, keep)
+        keep = _KEEP_OVERLOADED if request.route.lane.correction.is_overloaded() else _KEEP
+        return request.deadline - request.route.distribution().needs(request.deadline - now, keep)
+
+    def places(self, lane: Lane, work: Work, seconds: float, now: float) -> float:
+        """The most requests like `work` that could start within `seconds`, with luck."""
+        if not work.mean or seconds == inf:
+            return inf
+        slots = self._measure(lane, now)
+        scale = slots.share * seconds / lane.horizon
+        expected, ends = _expected_starts(slots, work) * scale, slots.ends * scale
+        if not ends:
+            return 0.0
+        # Chance decides which runs end, though no more than all of them can.
+        which_end = min(ends * (1 - ends / slots.total), ((slots.total / ends - 1) * expected / _LUCK) ** 2)
+        # It also decides how long the next runs take, and how long the measured ones happened to take.
+        how_long = work.variance * (expected - ends + expected * expected / (1 + work.evidence))
+        return expected + _LUCK * sqrt(max(0.0, which_end) + how_long) + 0.5
 
     def wait(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> float:
         """The time until the waiter at `place` (from 1) in `flow` starts."""
-        pool = self._pool
-        route = flow.route
+        return self.time_for(flow.route, self.ahead(flow, place, now, cheap), now)
+
+    def time_for(self, route: Route, work: Work, now: float) -> float:
+        """The time until all of `work` has started."""
         lane = route.lane
-        curve = self.curve(route, now, cheap)
-        mean = curve.mean
-        if now >= self._measure_at or (self._slowness > 1.5 and pool.last_start != self._measured_start):
-            self._measure_running(now)
-        running_mean = self._lane_means.get(lane, mean) if lane.held >= lane.cap else self._running_mean
-        if not running_mean:
+        slots = self._measure(lane, now)
+        if not work.mean:
             return 0.0
-        mean = mean or running_mean
+        # Few runs may end within the horizon, and then it says little about the time between them.
+        longest = max(lane.horizon, route.distribution().mean / slots.total, now - self._pool.last_start)
+        first = (slots.total * lane.horizon - slots.free) / (slots.ends * slots.total)
+        each = lane.horizon / _expected_starts(slots, work)
+        return (min(first, longest) + (work.starts - 1) * min(each, longest)) / max(slots.share, 1 / slots.total)
 
-        starts, work = self.ahead(flow, place, now, mean)
-        wait = _drain_time(starts, work / starts, running_mean, lane.cap)
-        if reserved := pool.reserves.get(lane):
-            wait = min(wait, place * mean * (lane.backlogged + (not flow.waiting)) / reserved)
-        # Later arrivals may overtake, so the flow may have fewer slots to drain it than the queue suggests.
-        wait = max(wait, (place - 1) * mean / self._share(flow, mean, now))
-        if route.waiting > flow.waiting and lane.held > route.held:
-            # Other routes' arrivals may overtake the whole route, whose other tenants then have only its share.
-            slots = max(1, route.held, lane.held / max(2, len(lane.backlogged_routes)))
-            wait = max(wait, (_starts_on_route(flow, place) - place) * mean / slots)
-        # Where run times vary, a few long waits lift the mean above the usual wait by a third of a turn.
-        return wait * (1 - min(1.0, curve.spread) / (3 * starts)) * self._slowness
+    def ahead(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> Work:
+        """The waiters that start before the one at `place` in `flow`, and that one."""
+        route, owner = flow.route, flow.owner
+        lane = route.lane
+        counts: list[tuple[Route, float]] = [(route, place)]
+        if lane.waiting > flow.waiting:
+            favoured = order.favoured_routes({**lane.backlogged_routes, route: None})
+            for rival in lane.backlogged_routes:
+                if route in favoured and rival not in favoured:
+                    continue
+                own = rival.flows.get(flow.tenant)
+                own_waiting, own_held = (own.waiting, own.counted_held) if own else (0, 0)
+                # Other tenants go first for as long as they hold no more slots than this one will.
+                others = rival.backlogged - bool(own_waiting)
+                starts = others * (place + owner.held) - (rival.backlogged_held - own_held)
+                starts = min(max(starts, 0), rival.waiting - own_waiting)
+                counts.append((rival, starts + (own_waiting if rival is not route else 0)))
+        return self._work(lane, counts, now, cheap)
 
-    def ahead(self, flow: Flow, place: int, now: float, mean: float | None = None) -> tuple[float, float]:
-        """The starts up to and including that of the waiter at `place` in `flow`, and the work in them."""
-        pool, lane = self._pool, flow.route.lane
-        mean = mean or self.curve(flow.route, now).mean or 1.0
-        starts = own_starts = _starts_on_route(flow, place)
-        work = starts * mean
-        turns = place + flow.held
-        for rival in lane.backlogged_routes:
-            if rival is not flow.route:
-                rival_mean = self.curve(rival, now).mean or self._running_mean or mean
-                ahead: float = turns * rival.backlogged
-                if rival.held:
-                    lead = own_starts + flow.route.held - rival.held
-                    ahead = _starts_on_rival(rival, turns, lead, mean / rival_mean)
-                if ahead > rival.waiting:
-                    ahead = rival.waiting
-                starts += ahead
-                work += ahead * rival_mean
-        for higher in pool.lanes[: lane.rank]:
-            if higher.waiting and higher.held < higher.cap:
-                starts += higher.waiting
-                work += self._queued_work(higher, now)
-        return starts, work
+    def whole_queue(self, lane: Lane, now: float, arrival: Request | None = None) -> Work:
+        counts: list[tuple[Route, float]] = [(route, route.waiting) for route in lane.backlogged_routes]
+        return self._work(lane, [*counts, (arrival.route, 1)] if arrival else counts, now, None)
 
-    def _queued_work(self, lane: Lane, now: float) -> float:
-        work = 0.0
-        for route in lane.backlogged_routes:
-            work += route.waiting * (self.curve(route, now).mean or self._running_mean)
-        return work
-
-    def _share(self, flow: Flow, mean: float, now: float) -> float:
-        """The slots that drain `flow`: all that it may use at first, then what it is seen to get."""
+    def _work(self, lane: Lane, counts: list[tuple[Route, float]], now: float, cheap: bool | None) -> Work:
+        """Sum up so many waiters on each route, and the waiters of the classes that go before `lane`."""
         pool = self._pool
-        lane = flow.route.lane
-        seen = float(lane.cap)
-        if flow.waiting:
-            higher_held = sum(higher.held for higher in pool.lanes[: lane.rank]) if lane.rank else 0
-            contenders = max(lane.backlogged, 1 + (lane.held > flow.held))
-            seen = max(flow.held, min(pool.limit - higher_held, lane.cap) / contenders, 0.01)
-        if flow.share > lane.cap:
-            flow.share = lane.cap
-        elif now > flow.share_at:
-            flow.share = seen + (flow.share - seen) * exp((flow.share_at - now) / mean)
-        flow.share_at = now
-        return flow.share
+        for higher in pool.ahead_of(lane) if lane.rank else ():
+            counts += [(route, route.waiting) for route in higher.backlogged_routes]
+        starts = seconds = squares = evidence = 0.0
+        for route, count in counts:
+            known = route.distribution(cheap)
+            mean, spread = known.capped_mean / _speed_up(route.times(cheap), known), known.spread
+            if route.held and not known.count:
+                mean, spread = min(now - pool.last_start, lane.horizon), 1.0
+            starts += count
+            seconds += count * mean
+            squares += count * mean * mean * (1 + spread * spread)
+            evidence += count * known.count
+        if not seconds:
+            return Work(starts, 0.0, 0.0, 0.0)
+        return Work(starts, seconds / starts, max(0.0, squares * starts / seconds / seconds - 1), evidence / starts)
 
-    def _measure_running(self, now: float) -> None:
-        """Find the mean run time of the work in progress, and how far stuck runs slow the pool down."""
+    def _measure(self, lane: Lane, now: float) -> _Slots:
+        """This reads every run in progress, so it is kept until a good part of them or of the time has changed."""
         pool = self._pool
-        lanes: dict[Lane, tuple[int, float]] = {}
-        slowed_by = 0.0
+        count = max(1, lane.held if lane.held >= lane.cap else pool.held + max(0, pool.room(lane)))
+        known = self._slots.get(lane)
+        if known and now < known.stale_at and pool.changes - known.changes + abs(count - known.total) <= count / 2:
+            return known
+        ends = free = higher = 0.0
+        unseen, shortest = count, lane.horizon if pool.holding else 0.0
         for flow in pool.holding:
             route = flow.route
-            runs, rate = lanes.get(route.lane, (0, 0.0))
-            full = self.curve(route, now, False)
-            cheap = self.curve(route, now, True) if route.cheap_times.runs else full
-            for holder in flow.holders:
-                curve = cheap if holder.cheap else full
-                if curve.mean > 0:
-                    runs, rate = runs + 1, rate + 1 / curve.mean
-                    if (overdue := now - holder.started - curve.longest) > 0:
-                        slowed_by += 1 / curve.mean - 1 / (curve.mean + overdue)
-            elsewhere, mean = flow.held - len(flow.holders), (cheap if route.cheap_share > 0.5 else full).mean
-            if elsewhere and mean > 0:
-                runs, rate = runs + elsewhere, rate + elsewhere / mean
-            if runs:
-                lanes[route.lane] = runs, rate
-        self._lane_means = {lane: runs / rate for lane, (runs, rate) in lanes.items()}
-        usual_rate = sum(rate for _, rate in lanes.values())
-        self._running_mean = mean = sum(runs for runs, _ in lanes.values()) / usual_rate if lanes else 0.0
-        rate = usual_rate - slowed_by
-        # If even the newest run has outlasted the mean, runs now take at least that long.
-        self._slowness = max(usual_rate / rate, (now - pool.last_start) / mean) if rate > 0 else 1.0
-        self._measure_at = now + mean / 16
-        self._measured_start = pool.last_start
+            if route.lane is not lane and lane.held >= lane.cap:
+                continue
+            unseen -= flow.held
+            higher += flow.held if route.lane.rank < lane.rank else 0
+            mean = route.distribution().capped_mean
+            shortest = min(shortest, mean)
+            runs = [(1, now - holder.started, None if holder.cheap else False) for holder in flow.holders]
+            if elsewhere := flow.held - len(flow.holders):
+                # Of runs in other workers, only the tenant's last start is known.
+                runs.append((elsewhere, now - flow.owner.served_at + mean / 2, None))
+            for number, age, cheap in runs:
+                times = route.distribution(cheap)
+                speed = _speed_up(route.times(cheap), times)
+                chance, seconds = times.ending(max(age, 0.0) * speed, lane.horizon * speed)
+                ends, free = ends + number * chance, free + number * seconds / speed
+        # The other slots are on their way to a waiter, or belong to a class that only other workers know.
+        ends, free = ends + unseen, free + unseen * lane.horizon
+        # Higher classes are expected to keep their slots for as long again as they have kept this one waiting.
+        lasting = min(1.0, (now - lane.queued_since) / lane.horizon) if lane.waiters else 0.0
+        share = min(1 - lasting * higher / count, lane.cap / count)
+        known = self._slots[lane] = _Slots(count, ends, free, share, now + shortest / NEWEST, pool.changes)
+        return known
 
 
-def _starts_on_route(flow: Flow, place: int) -> float:
-    """The waiter's place, and the starts of the other tenants for as long as they hold no more slots than its own."""
-    route = flow.route
-    if route.waiting == flow.waiting:
-        return place
-    rivals = route.backlogged - bool(flow.waiting)
-    turns = rivals * (place + flow.held) - (route.backlogged_held - flow.filed_held)
-    return place + min(route.waiting - flow.waiting, max(0, turns))
+def _speed_up(times: RunTimes, known: Distribution) -> float:
+    """After a slow spell, the newest runs show the recovery long before the whole window does."""
+    slowest_now = times.pace * (1 + _LUCK * known.spread / sqrt(NEWEST))
+    return known.capped_mean / slowest_now if 0 < slowest_now < known.capped_mean else 1.0
 
 
-def _starts_on_rival(rival: Route, level: int, route_lead: float, pace: float) -> float:
-    """The starts of a route whose runs end `pace` times as often as the waiter's, until the waiter starts.
-
-    By then the waiter's flow will hold `level` slots, and its route `route_lead` more than the rival does now.
-    """
-    flows = rival.backlogged
-    turns = max(0.0, level - rival.backlogged_held / flows)
-    per_turn = flows * pace if rival.backlogged_held >= flows else flows
-    if pace * SLOWER > 1:
-        return turns * per_turn
-    # In the last turn its flows hold as many slots as the waiter's, so it gives way unless the route holds fewer.
-    return min(turns * per_turn, max((turns - 1) * per_turn, route_lead * pace, 0.0))
-
-
-def _drain_time(starts: float, queued_mean: float, running_mean: float, slots: int) -> float:
-    """The time until `starts` slots have come free: first from the work in progress, then from queued work."""
-    wait = (min(starts, slots) * running_mean + max(0.0, starts - slots) * queued_mean) / slots
-    if queued_mean < 0.9 * running_mean:
-        # Each slot that passes to quicker work comes free again sooner, so the rate of starts grows.
-        growth = 1 / queued_mean - 1 / running_mean
-        gap = running_mean / slots
-        ramp = (sqrt(1 + 2 * growth * gap * (starts - 1)) - 1) / growth
-        wait = min(wait, gap + max(ramp, (starts - 1) * queued_mean / slots))
-    return wait
+def _expected_starts(slots: _Slots, work: Work) -> float:
+    """Each run that ends starts a waiter, and the time that it leaves free starts more."""
+    runs = slots.free / work.mean / slots.ends
+    # Renewal theory gives the first figure. The second is exact if equal runs start together.
+    return slots.ends * (1 + max(runs + (work.variance - 1) / 2, runs // 1))

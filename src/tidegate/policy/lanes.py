@@ -3,34 +3,24 @@
 from collections import OrderedDict
 from math import inf
 
-from .flows import ANY_ROUTE, NESTED_ROUTE, Flow, Rank, Request, Route
+from . import order
+from .burst import Burst
+from .correction import Correction
+from .flows import ANY_ROUTE, NESTED_ROUTE, Flow, Request, Route, Tenant
 from .rules import ClassRules
 from .tally import OLDEST_ARRIVAL, WAITING, WAITING_RETRIES, new_tally
 
-# A route is slower than another when its runs take this many times as long.
-SLOWER = 2
-
-# A flow's claim to its class's next slot, best first: its rank, with whether its route gives way before the turn.
-Claim = tuple[int, bool, bool, float]
-
-
-def claim(rank: Rank, gives_way: bool) -> Claim:
-    held, is_retry, since = rank
-    return held, is_retry, gives_way, since
-
 
 class Lane:
-    """One class: its limits, its routes, and its backlogged flows filed by length."""
+    """One class: its limits, its routes, and its queue."""
 
     def __init__(self, rules: ClassRules) -> None:
         self.name = rules.name
-        self.rules = rules
-        self.max_wait = rules.max_wait
-        self.deadline = rules.deadline
-        self.cancellable = rules.cancellable
+        self.follow(rules)
         self.cap = 0
         self.rank = 0
         self.routes: dict[str, Route] = {}
+        self.tenants: dict[str | None, Tenant] = {}
         self.any_route = self.route(ANY_ROUTE)
         self.nested_route = self.route(NESTED_ROUTE)
         self.tally = new_tally()
@@ -38,11 +28,18 @@ class Lane:
         self.waiting = 0
         self.waiters: OrderedDict[Request, None] = OrderedDict()
         self.queued_flows: dict[Flow, None] = {}
-        self.resting: dict[Flow, None] = {}  # have fallen idle under strain, since slots were last spare
-        self.backlogged = 0
         self.backlogged_routes: dict[Route, None] = {}
-        self._by_length: dict[int, dict[Flow, None]] = {}
-        self._longest = 0
+        self.queued_since = -inf  # when its queue formed
+        self.correction = Correction()
+        self.burst = Burst()
+
+    def follow(self, rules: ClassRules) -> None:
+        self.rules = rules
+        self.max_wait = rules.max_wait
+        self.deadline = rules.deadline
+        self.cancellable = rules.cancellable
+        # How far forecasts look ahead. The bounds only keep their arithmetic finite.
+        self.horizon = min(max(rules.max_wait, 1e-9), 1e9)
 
     def route(self, name: str) -> Route:
         route = self.routes.get(name)
@@ -58,7 +55,7 @@ class Lane:
             queue[request] = None
             if first:
                 queue.move_to_end(request, last=False)
-        self.queued_flows[flow] = None
+        self.queued_flows[flow] = flow.owner.queued_flows[flow] = None
         self._count(request, 1)
 
     def remove(self, request: Request) -> None:
@@ -66,70 +63,47 @@ class Lane:
         del flow.queues[request.is_retry][request]
         del self.waiters[request]
         if not any(flow.queues):
-            del self.queued_flows[flow]
+            del self.queued_flows[flow], flow.owner.queued_flows[flow]
+            flow.route.to_start.remove(flow)
+            flow.route.to_shed.remove(flow)
         self._count(request, -1)
 
     def next_flow(self) -> Flow:
-        """The flow with the best claim among those that have a waiter in this worker."""
-        bests = [filed for route in self.backlogged_routes if (filed := route.best_filed())]
-        flow = min(bests)[2]
-        if len(bests) > 1 and flow.route.held and flow.route in (giving_way := self.routes_giving_way()):
-            flow = min(bests, key=lambda filed: claim(filed[0], filed[2].route in giving_way))[2]
-        return flow
+        """The flow whose first waiter starts next, of those that have one in this worker."""
+        flows = [flow for route in self.backlogged_routes if (flow := route.to_start.first())]
+        if len(flows) == 1:
+            return flows[0]
+        favoured = order.favoured_routes(self.backlogged_routes)
 
-    def routes_giving_way(self) -> set[Route]:
-        """Those that hold slots, and no fewer than a quicker route with waiters.
+        def place(flow: Flow) -> order.Key:
+            is_retry, arrived = flow.first_place()
+            return order.to_start(flow, is_retry, arrived, flow.route in favoured)
 
-        Among many tenants most flows hold equally few slots. By turns alone, a slow route would end up with them all.
-        """
-        slower: set[Route] = set()
-        if len(self.backlogged_routes) > 1:
-            quickest = inf
-            means = {route: route.usual_times().curve.mean for route in self.backlogged_routes}
-            for route in sorted(means, key=lambda route: (route.held, means[route])):
-                if route.held and means[route] >= SLOWER * quickest:
-                    slower.add(route)
-                quickest = min(quickest, means[route] or inf)
-        return slower
+        return min(flows, key=place)
 
-    def longest_flows(self) -> dict[Flow, None]:
-        while self._longest not in self._by_length:
-            self._longest -= 1
-        return self._by_length[self._longest]
+    def last_flows(self) -> list[Flow]:
+        """On each route, the flow of this worker whose last waiter is the first to be shed."""
+        return [flow for route in self.backlogged_routes if (flow := route.to_shed.first())]
 
     def refile(self, flow: Flow) -> None:
-        """Bring the indexes up to date after a change to a flow that has, or had, waiters."""
-        was, waiting = flow.filed_waiting, flow.waiting
-        if was != waiting:
-            self._move(flow, was, waiting)
-        held = flow.held if waiting else 0
-        flow.route.backlogged_held += held - flow.filed_held
-        flow.filed_waiting, flow.filed_held = waiting, held
-
-        head = flow.head()
-        rank = flow.rank_with(head.is_retry, head.arrived) if head else None
-        if rank != flow.rank:
-            flow.route.file(flow, rank)
-
-    def _move(self, flow: Flow, was: int, waiting: int) -> None:
-        if was:
-            del self._by_length[was][flow]
-            if not self._by_length[was]:
-                del self._by_length[was]
-        if waiting:
-            self._by_length.setdefault(waiting, {})[flow] = None
-            self._longest = max(self._longest, waiting)
-        change = bool(waiting) - bool(was)
-        self.backlogged += change
-        flow.route.backlogged += change
-        if flow.route.waiting:
-            self.backlogged_routes[flow.route] = None
+        """Bring the indexes up to date after a change to a flow whose tenant has, or had, waiters."""
+        route, has_waiters = flow.route, flow.waiting > 0
+        held = flow.held if has_waiters else 0
+        route.backlogged += has_waiters - flow.is_counted
+        route.backlogged_held += held - flow.counted_held
+        flow.is_counted, flow.counted_held = has_waiters, held
+        if route.waiting:
+            self.backlogged_routes[route] = None
         else:
-            self.backlogged_routes.pop(flow.route, None)
+            self.backlogged_routes.pop(route, None)
+        for each in flow.owner.queued_flows:
+            each.route.to_start.put(each, order.to_start(each, *each.first_place()))
+            each.route.to_shed.put(each, order.to_shed(each, *each.last_place()))
 
     def _count(self, request: Request, change: int) -> None:
         flow, tally = request.flow, self.tally
         flow.waiting += change
+        flow.owner.waiting += change
         flow.route.waiting += change
         self.waiting += change
         tally[WAITING] += change

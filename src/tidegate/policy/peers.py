@@ -1,20 +1,27 @@
 """The other workers. Their rows are added into the pool's counts, so the rest of the policy sees one queue."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from math import inf
+from typing import NamedTuple
 
+from . import order
 from .flows import Flow, Request, Route
-from .lanes import Claim, Lane, claim
+from .lanes import Lane
 from .pool import Pool
 from .rows import SURPLUS, Entry, read_row
-from .strain import MOST_STRAIN
 
 # How long a free slot is kept for another worker's waiter.
 TURN = 0.1
 
 Worker = Hashable
-# Lower is better: not below the class's reserve, the class's rank, the flow's claim, and the arrival.
-_Claim = tuple[bool, int, Claim, float]
+# Lower is better: not below the class's reserve, the class's rank, and the place in the class.
+_Claim = tuple[bool, int, order.Key]
+
+
+class Elsewhere(NamedTuple):
+    """A waiter in another worker, which alone can shed it."""
+
+    worker: Worker
 
 
 class Peers:
@@ -25,7 +32,7 @@ class Peers:
         self.waiting = 0
         # Workers that have something to do: a slot to take, or a waiter to give up.
         self.to_wake: set[Worker] = set()
-        self.queue_grew = False  # elsewhere, since we last looked for waiters that this has made hopeless
+        self.has_news = False  # the queue has grown elsewhere, or runs were timed there, since we last trimmed ours
         self._rows: dict[Worker, list[tuple[Flow | None, Entry]]] = {}
         self._unresponsive: set[Worker] = set()
         self._yielding_since = inf
@@ -50,7 +57,8 @@ class Peers:
 
     def let_pass(self, request: Request, now: float) -> bool:
         """Whether `request` may take a free slot, or must leave it to better waiters elsewhere."""
-        own = self._claim(request.flow, request.is_retry, request.arrived, request.route.lane.routes_giving_way())
+        favoured = order.favoured_routes(request.route.lane.backlogged_routes)
+        own = self._claim(request.flow, request.is_retry, request.arrived, favoured)
         ahead = [(worker, entry.waiting) for other, worker, entry in self._claims() if other < own]
         if sum(waiting for _, waiting in ahead) < self._pool.room(request.route.lane):
             return True
@@ -72,30 +80,37 @@ class Peers:
         """Whether a worker that could use a slot waits for one."""
         return any(True for _ in self._queues(responsive=True))
 
-    def longest_flow(self, lane: Lane, *, here: bool = False) -> Flow | None:
-        """The lane's longest flow. Ties go the same way in every worker. `here` limits it to our own waiters."""
-        if not lane.waiting:
-            return None
-        if not self.waiting:
-            return next(reversed(lane.longest_flows()))
-        flows = lane.queued_flows if here else lane.longest_flows()
-        # A sum of many flows is no long flow.
-        named = [flow for flow in flows if flow.tenant != SURPLUS] or lane.queued_flows
-        return max(named, key=lambda flow: (flow.waiting, self._last(flow)[0]), default=None)
+    def last_waiter(
+        self, lane: Lane, arrival: Request | None = None, *, here: bool = False, agreed: bool = False
+    ) -> Request | Elsewhere | None:
+        """The class's waiter that is the first to be shed, which may be an `arrival` that has not queued yet.
 
-    def last_waiter(self, flow: Flow) -> Request | None:
-        """The flow's last waiter, unless it is another worker's."""
-        return flow.tail() if not self.waiting or self._last(flow)[1] is None else None
-
-    def wake_owner_of_last(self, flow: Flow) -> None:
-        self.to_wake.add(self._last(flow)[1])
-
-    def _last(self, flow: Flow) -> tuple[tuple[bool, float], Worker]:
-        tail = flow.tail()
-        last: tuple[tuple[bool, float], Worker] = ((tail.is_retry, tail.arrived) if tail else (False, -inf), None)
-        for worker, other, entry in self._queues(responsive=False):
-            if other is flow and (place := (entry.retries > 0, entry.tail_arrived)) > last[0]:
-                last = place, worker
+        `here` leaves other workers' waiters out. With `agreed`, every worker gives the same answer.
+        """
+        agreed = agreed and self.waiting > 0
+        routes = lane.backlogged_routes
+        if arrival and routes and arrival.route not in routes:
+            routes = {**routes, arrival.route: None}
+        favoured = order.favoured_routes(routes)
+        places: list[tuple[Flow, bool, float, Request | Elsewhere | None]] = [
+            (flow, *flow.last_place(), flow.tail()) for flow in (lane.queued_flows if agreed else lane.last_flows())
+        ]
+        if self.waiting and not here:
+            places += [
+                (flow, entry.retries > 0, entry.tail_arrived, Elsewhere(worker))
+                for worker, flow, entry in self._queues(responsive=False)
+                # A sum of many flows is no long flow.
+                if flow.route.lane is lane and flow.tenant != SURPLUS
+            ]
+        last, last_key = None, None
+        for flow, is_retry, arrived, waiter in places:
+            key = order.to_shed(flow, is_retry, arrived, flow.route in favoured, agreed)
+            if last_key is None or key < last_key:
+                last, last_key = waiter, key
+        if arrival:
+            key = order.to_shed(arrival.flow, arrival.is_retry, inf, arrival.route in favoured, agreed, arriving=True)
+            if last_key is None or key < last_key:
+                return arrival
         return last
 
     def _queues(self, responsive: bool) -> Iterator[tuple[Worker, Flow, Entry]]:
@@ -106,15 +121,15 @@ class Peers:
                         yield worker, flow, entry
 
     def _claims(self) -> Iterator[tuple[_Claim, Worker, Entry]]:
-        giving_way = {route for lane in self._pool.lanes for route in lane.routes_giving_way()}
+        favoured = {route for lane in self._pool.lanes for route in order.favoured_routes(lane.backlogged_routes)}
         for worker, flow, entry in self._queues(responsive=True):
             if self._pool.room(flow.route.lane) > 0:
-                yield self._claim(flow, entry.head_is_retry, entry.head_arrived, giving_way), worker, entry
+                yield self._claim(flow, entry.head_is_retry, entry.head_arrived, favoured), worker, entry
 
-    def _claim(self, flow: Flow, is_retry: bool, arrived: float, giving_way: set[Route]) -> _Claim:
+    def _claim(self, flow: Flow, is_retry: bool, arrived: float, favoured: Collection[Route]) -> _Claim:
         lane = flow.route.lane
         unreserved = lane.held >= self._pool.reserves.get(lane, 0)
-        return unreserved, lane.rank, claim(flow.rank_with(is_retry, arrived), flow.route in giving_way), arrived
+        return unreserved, lane.rank, order.to_start(flow, is_retry, arrived, flow.route in favoured)
 
     def _replace(self, worker: Worker, entries: list[Entry]) -> None:
         row: list[tuple[Flow | None, Entry]] = []
@@ -127,7 +142,7 @@ class Peers:
         for flow, entry in self._rows.get(worker, ()):
             self._count(flow, entry, -1)
         self._rows[worker] = row
-        self.queue_grew |= self.waiting > waiting
+        self.has_news |= self.waiting > waiting
         self.workers = 1 + len(self._rows)
 
     def _flow(self, entry: Entry) -> Flow | None:
@@ -138,10 +153,10 @@ class Peers:
             return None
         route = lane.route(entry.route)
         flow = route.flows.get(entry.tenant) or pool.open_flow(route, entry.tenant)
-        # Strain passes on from whoever started the flow's last run.
-        if entry.served_at > flow.served_at + 1e-4:
-            flow.served_at = entry.served_at
-            flow.strain, route.strain = entry.strain * MOST_STRAIN, entry.route_strain * MOST_STRAIN
+        if entry.served_at > flow.owner.served_at + 1e-4:
+            flow.owner.served_at = entry.served_at
+            flow.owner.recent_sheds //= 2
+            lane.burst.note_start(route, entry.served_at)
             pool.last_start = max(pool.last_start, entry.served_at)
         return flow
 

@@ -2,10 +2,9 @@
 
 from math import ceil, inf
 
-from .flows import Flow, Request, Route
+from .flows import Flow, Request, Route, Tenant
 from .lanes import Lane
 from .rules import Rules
-from .strain import SPARE
 
 
 class Pool:
@@ -28,14 +27,13 @@ class Pool:
         self.lanes = []
         for each in rules.classes:
             lane = old.pop(each.name, None) or Lane(each)
-            lane.rules = each
+            lane.follow(each)
             self.lanes.append(lane)
         for lane in old.values():
             lane.rules = lane.rules._replace(reserved=0, patterns=())
             self.lanes.append(lane)
         for rank, lane in enumerate(self.lanes):
-            lane.rank, lane.max_wait, lane.deadline = rank, lane.rules.max_wait, lane.rules.deadline
-            lane.cancellable = lane.rules.cancellable
+            lane.rank = rank
         self.lanes_by_name = {lane.name: lane for lane in self.lanes}
         self._share_out()
 
@@ -53,6 +51,12 @@ class Pool:
                 free -= reserved - other.held
         return min(free, lane.cap - lane.held)
 
+    def ahead_of(self, lane: Lane) -> list[Lane]:
+        """The classes whose waiters take the slots that `lane` waits for. A reserve or a cap keeps classes apart."""
+        if self.reserves.get(lane):
+            return []
+        return [higher for higher in self.lanes[: lane.rank] if higher.held < higher.cap or higher.cap == self.limit]
+
     def is_over_a_cap(self) -> bool:
         return self.waiting > self.rules.max_waiting or any(
             lane.waiting > lane.rules.max_waiting for lane in self.lanes
@@ -64,41 +68,40 @@ class Pool:
             self._forget_idle_flows()
         self._flows += 1
         flow = route.flows[tenant] = Flow(route, tenant)
+        route.lane.tenants[tenant] = flow.owner
         return flow
 
     def hold(self, request: Request, now: float) -> None:
         flow = request.flow
-        route = flow.route
+        route, owner = flow.route, flow.owner
         lane = route.lane
         flow.holders[request] = None
         flow.held += 1
+        owner.held += 1
         route.held += 1
         lane.held += 1
         self.held += 1
         self.changes += 1
         self.holding[flow] = None
-        request.started = flow.served_at = self.last_start = now
-        if flow.waiting:
+        request.started = owner.served_at = self.last_start = now
+        if owner.recent_sheds:
+            owner.recent_sheds = owner.recent_sheds // 2 if request.has_queued() else 0
+        if owner.waiting:
             lane.refile(flow)
-        if flow.lost or flow.strain or route.lost or route.strain or lane.resting:
-            at_ease = not request.has_queued() and self.room(lane) >= int(SPARE * lane.cap)
-            while at_ease and lane.resting:
-                lane.resting.popitem()[0].note_idle()
-            flow.note_start(at_ease, lane.held)
-            route.note_start(at_ease, lane.held)
 
     def release(self, request: Request) -> None:
         flow = request.flow
-        route = flow.route
+        route, owner = flow.route, flow.owner
         del flow.holders[request]
         flow.held -= 1
+        owner.held -= 1
         route.held -= 1
         route.lane.held -= 1
         self.held -= 1
         self.changes += 1
         if not flow.held:
-            self._note_empty(flow)
-        if flow.waiting:
+            del self.holding[flow]
+        if owner.waiting:
             route.lane.refile(flow)
 
     def enqueue(self, request: Request, *, first: bool = False) -> None:
@@ -114,27 +117,17 @@ class Pool:
     def count_elsewhere(self, flow: Flow, held: int, waiting: int, retries: int) -> None:
         """Add to, or take from, the flow's requests in other workers."""
         route = flow.route
-        counted: Flow | Route | Lane | Pool
-        for counted in (flow, route, route.lane, self):
+        counted: Flow | Tenant | Route | Lane | Pool
+        for counted in (flow, flow.owner, route, route.lane, self):
             counted.held += held
             counted.waiting += waiting
         flow.retries += retries
         if flow.held:
             self.holding[flow] = None
         else:
-            self._note_empty(flow)
-        if flow.waiting or waiting:
+            self.holding.pop(flow, None)
+        if flow.owner.waiting or waiting:
             route.lane.refile(flow)
-
-    def _note_empty(self, flow: Flow) -> None:
-        self.holding.pop(flow, None)
-        route = flow.route
-        if flow.strain and not flow.waiting:
-            # Where flows hold a slot each, to hold none for a moment says nothing. Where they hold many, it does.
-            flow.note_idle(keep=len(self.holding) / max(1, self.held))
-            route.lane.resting[flow] = None
-        if route.strain and not (route.held or route.waiting):
-            route.note_idle()
 
     def _share_out(self) -> None:
         """Below the configured concurrency, reserves and classes' caps shrink in proportion."""
@@ -151,7 +144,8 @@ class Pool:
     def _forget_idle_flows(self) -> None:
         self._flows = 0
         for lane in self.lanes:
-            lane.resting.clear()
+            lane.tenants = {}
             for route in lane.routes.values():
                 route.flows = {key: flow for key, flow in route.flows.items() if flow.held or flow.waiting}
+                lane.tenants.update((key, flow.owner) for key, flow in route.flows.items())
                 self._flows += len(route.flows)

@@ -11,7 +11,6 @@ from typing import Any, Final, NamedTuple
 
 from .flows import Flow
 from .pool import Pool
-from .strain import MOST_STRAIN
 
 FORMAT: Final = 1
 # The tenant of the entry that sums up a class's unnamed flows.
@@ -28,8 +27,9 @@ class Entry(NamedTuple):
     tenant: str | None
     held: int
     served_at: float
-    strain: float  # as a share of the most, like the next
-    route_strain: float
+    # Format 1 has two figures here, which are written as 0 and not read.
+    unused_1: float
+    unused_2: float
     waiting: int = 0
     retries: int = 0
     head_is_retry: bool = False
@@ -44,20 +44,19 @@ class Entry(NamedTuple):
 def write_row(pool: Pool, responsive: bool, most_flows: int) -> Row:
     flows: Iterable[Flow] = pool.holding
     if pool.waiting:
-        # Each lane's best claim comes first, so that it is never among the surplus.
+        # The flows at both ends of each queue come first, so that they are never among the surplus.
         lanes = [lane for lane in pool.lanes if lane.waiters]
-        best = [lane.next_flow() for lane in lanes]
+        best = [flow for lane in lanes for flow in (lane.next_flow(), *lane.last_flows())]
         flows = dict.fromkeys([*best, *pool.holding, *(flow for lane in lanes for flow in lane.queued_flows)])
     entries: list[tuple[Any, ...]] = []
     for flow in flows:
-        if flow.holders or flow.rank:  # else it is only other workers'
+        if flow.holders or any(flow.queues):  # else it is only other workers'
             if len(entries) == most_flows:
                 return FORMAT, responsive, entries + _surplus(pool, entries)
             route = flow.route
             held = len(flow.holders)
-            strain, route_strain = flow.strain / MOST_STRAIN, route.strain / MOST_STRAIN
-            entry = (route.lane.name, route.name, flow.tenant, held, flow.served_at, strain, route_strain)
-            entries.append(entry + _queue(flow) if flow.rank else entry)
+            entry = (route.lane.name, route.name, flow.tenant, held, flow.owner.served_at, 0.0, 0.0)
+            entries.append(entry + _queue(flow) if any(flow.queues) else entry)
     return FORMAT, responsive, entries
 
 
@@ -68,15 +67,13 @@ def read_row(row: Any) -> tuple[bool, list[Entry]]:
         if version != FORMAT:
             raise ValueError(f"format {version!r:.20}, where this worker reads {FORMAT}")
         entries = [Entry(*entry) for entry in entries]
-        for name, route, tenant, held, served_at, strain, route_strain, waiting, retries, _, head, tail in entries:
+        for name, route, tenant, held, served_at, _, _, waiting, retries, _, head, tail in entries:
             if not (
                 type(name) is type(route) is str
                 and (tenant is None or type(tenant) is str)
                 and type(held) is type(waiting) is type(retries) is int
                 and 0 <= held < 2**31
                 and 0 <= retries <= waiting < 2**31
-                and 0 <= strain <= 1
-                and 0 <= route_strain <= 1
                 and isfinite(served_at + head + tail)
             ):
                 raise ValueError("a figure is out of range")

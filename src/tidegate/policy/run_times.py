@@ -1,44 +1,91 @@
 """What a route's recent runs say about its next one.
 
-A run that was cut short, or is still going, only says "longer than this". The Kaplan-Meier estimate uses
-exactly that much.
+Every run counts for how long a slot is held, a 401 after a millisecond too. For the chance to finish, a run that
+failed or was cut only says "longer than this", and the Kaplan-Meier estimate uses exactly that much.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import islice
-from math import inf, sqrt
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import accumulate, islice
 
-WINDOW = 256
-# The newest runs replace the window when they differ from it by this many standard errors.
-_SHIFT = 3.5
-_NEWEST = 8
+WINDOW = 512
+# The number of runs that show the present pace.
+NEWEST = 16
+# An answer rate must be this many times as high as another before chance cannot explain it.
+_CLEAR_GAIN = 1.25
 
 Run = tuple[float, bool]  # seconds, and whether the run completed
 
 
-class Curve(NamedTuple):
-    """A distribution of run times. Without evidence, all of it is empty or zero."""
+class Distribution:
+    """Run times as a waiter sees them. Beyond its `horizon`, it makes no difference how long a slot stays taken."""
 
-    times: Sequence[float] = ()
-    finished: Sequence[float] = ()  # the share of runs complete by each of `times`
-    mean: float = 0.0  # of the time for which a slot is held
-    spread: float = 0.0  # standard deviation over mean
-    longest: float = 0.0  # outliers aside
+    def __init__(self, runs: Iterable[Run], horizon: float) -> None:
+        runs = sorted(runs)
+        self.horizon = horizon
+        self.count = count = len(runs)
+        self._holds = holds = [seconds for seconds, _ in runs]
+        self._sums = [0.0, *accumulate(holds)]
+        self.mean = self._sums[-1] / (count or 1)
+        capped = [seconds if seconds < horizon else horizon for seconds in holds]
+        self.capped_mean = mean = sum(capped) / (count or 1)
+        square = sum([seconds * seconds for seconds in capped]) / (count or 1)
+        # The standard deviation over the mean.
+        self.spread: float = max(0.0, square / mean / mean - 1) ** 0.5 if mean else 0.0
+
+        self.times: list[float] = []  # of the complete runs
+        self._finished: list[float] = []  # the share of runs that are complete by each of `times`
+        self._work: list[float] = []  # the seconds that those runs take, as a mean over all runs
+        self._best: list[tuple[float, float]] = []  # the highest answer rate of any budget so far, and that budget
+        unfinished, work, best = 1.0, 0.0, (0.0, 0.0)
+        for index, (seconds, complete) in enumerate(runs):
+            if complete:
+                share = unfinished / (count - index)
+                unfinished -= share
+                work += share * seconds
+                self.times.append(seconds)
+                self._finished.append(1 - unfinished)
+                self._work.append(work)
+                best = max(best, ((1 - unfinished) / (work + unfinished * seconds or 1.0), seconds))
+                self._best.append(best)
 
     def chance(self, seconds: float) -> float:
         """The chance that a run completes within `seconds`."""
         index = bisect_right(self.times, seconds)
-        return self.finished[index - 1] if index else 0.0
+        return self._finished[index - 1] if index else 0.0
 
     def needs(self, budget: float, keep: float) -> float:
-        """The least time that keeps a share `keep` of the chance to complete within `budget`."""
+        """The least time that keeps a share `keep` of the chance to complete within `budget`.
+
+        Where a few runs take most of the time, a shorter budget gives far more answers, and then that is enough.
+        """
         if not self.times:
             return 0.0
         chance = self.chance(budget)
-        return self.times[bisect_left(self.finished, chance * keep)] if chance else budget
+        if not chance:
+            return budget
+        index = bisect_left(self._finished, chance * keep)
+        rate, shorter = self._best[index]
+        return shorter if rate > _CLEAR_GAIN * self.answer_rate(budget) else self.times[index]
+
+    def answer_rate(self, budget: float) -> float:
+        """The answers a second that one slot gives, if runs are cut after `budget`."""
+        index = bisect_right(self.times, budget) - 1
+        if index < 0:
+            return 0.0
+        chance = self._finished[index]
+        return chance / (self._work[index] + (1 - chance) * budget or 1.0)
+
+    def ending(self, age: float, within: float) -> tuple[float, float]:
+        """The chance that a run of this `age` ends `within` so many seconds, and how many of them it leaves free."""
+        first, last = bisect_right(self._holds, age), bisect_right(self._holds, age + within)
+        free = (last - first) * (age + within) - (self._sums[last] - self._sums[first])
+        # One imagined run speaks for those not seen yet: the longer it has lasted, the longer it will.
+        unseen = within / (age + within)
+        free += unseen * max(within - age - self.mean, within / 2)
+        runs = self.count - first + 1
+        return (last - first + unseen) / runs, free / runs
 
 
 class RunTimes:
@@ -46,87 +93,29 @@ class RunTimes:
 
     def __init__(self) -> None:
         self.runs: deque[Run] = deque(maxlen=WINDOW)
-        self.unread = 0
-        self._seen = 0  # runs at the present pace, counting those that have left the window
-        self.curve = Curve()
-        self.refit_at = -inf
+        self._unread = 0
+        self._distribution = Distribution((), 0.0)
+        self.pace = 0.0  # a moving mean of the newest runs, none of them counted as longer than the horizon
 
     def forget(self) -> None:
         self.runs.clear()
-        self._seen = 0
-        self.refit_at = -inf
+        self._unread = WINDOW
 
-    def add(self, seconds: float, complete: bool) -> None:
-        if not complete:
-            if self.unread > len(self.runs) >> 1:
-                self.refit((), None)
-            # A failed or cut run that ended early says nothing, and must not make work look cheap.
-            if self.curve.times and self.curve.chance(seconds) < self.curve.finished[-1] / 2:
-                return
+    def add(self, seconds: float, complete: bool, horizon: float) -> None:
         self.runs.append((seconds, complete))
-        self.unread += 1
+        self._unread += 1
+        count = len(self.runs)
+        self.pace += ((seconds if seconds < horizon else horizon) - self.pace) / (count if count < NEWEST else NEWEST)
+
+    def distribution(self, horizon: float, guess: float | None = None) -> Distribution:
+        """It is fitted only when somebody waits, and again when a sixteenth of the runs are new."""
+        known = self._distribution
+        if self._unread > len(self.runs) // NEWEST or known.horizon != horizon:
+            self._unread = 0
+            known = self._distribution = Distribution(self.runs or ([(guess, True)] if guess else ()), horizon)
+        return known
 
     def newest_within(self, budget: float) -> bool:
         """Whether enough of the newest runs completed within `budget` to show, without a fit, that most do."""
-        if len(self.runs) < _NEWEST:
-            return False
-        return all(complete and seconds <= budget for seconds, complete in islice(reversed(self.runs), _NEWEST))
-
-    def refit(self, ages: Iterable[float], guess: float | None) -> None:
-        """Estimate anew from the runs that have ended and the `ages` of those still going."""
-        if self.unread:
-            self._seen += self.unread
-            self._forget_before_shift()
-        self.unread = 0
-        runs = sorted(self.runs)
-        completed = [seconds for seconds, complete in runs if complete]
-        if not completed:
-            lower_bound = max([*ages, *(seconds for seconds, _ in runs[len(runs) // 2 :][:1])], default=0.0)
-            mean = max(lower_bound, guess or 0.0)
-            self.curve = Curve((guess,), (1.0,), mean, 0.0, mean) if guess else Curve((), (), mean, 0.0, mean)
-            return
-        # Cuts from before the first completion could not be screened when they came.
-        median = completed[len(completed) // 2]
-        runs = [run for run in runs if run[1] or run[0] >= median]
-        outliers = 1 + len(runs) // 100 if len(runs) > 2 else 0
-        # The runs in progress are the long ones left from all that were seen, of which the window is only a sample.
-        weight = WINDOW / max(self._seen, WINDOW)
-        self.curve = _fit(runs, sorted(ages), weight, longest=runs[-1 - outliers][0])
-
-    def _forget_before_shift(self) -> None:
-        """Drop the older runs if the newest rank too high or too low among them to be more of the same."""
-        times = [seconds for seconds, _ in self.runs]
-        for newest in (_NEWEST, 2 * _NEWEST, 4 * _NEWEST):
-            older = sorted(times[:-newest])
-            if len(older) < newest:
-                return
-            ranks = sum(bisect_left(older, each) + bisect_right(older, each) for each in times[-newest:])
-            offset = ranks / (2 * newest * len(older)) - 0.5
-            if abs(offset) > _SHIFT * sqrt((1 / newest + 1 / len(older)) / 12):
-                for _ in older:
-                    self.runs.popleft()
-                self._seen = newest
-                return
-
-
-def _fit(runs: list[Run], ages: list[float], age_weight: float, longest: float) -> Curve:
-    """Both inputs are sorted. A cut run frees its slot, so it counts for the mean but not as a completion."""
-    times: list[float] = []
-    finished: list[float] = []
-    unfinished = holding = 1.0
-    mean = square = 0.0
-    for index, (seconds, complete) in enumerate(runs):
-        at_risk = len(runs) - index + age_weight * (len(ages) - bisect_left(ages, seconds))
-        share = holding / at_risk
-        holding -= share
-        held = seconds if seconds < longest else longest
-        mean += share * held
-        square += share * held * held
-        if complete:
-            unfinished -= unfinished / at_risk
-            times.append(seconds)
-            finished.append(1 - unfinished)
-    mean += holding * longest
-    square += holding * longest * longest
-    spread = sqrt(max(0.0, square - mean * mean)) / mean if mean else 0.0
-    return Curve(times, finished, mean, spread, longest)
+        newest = list(islice(reversed(self.runs), NEWEST // 2))
+        return len(newest) == NEWEST // 2 and all(complete and seconds <= budget for seconds, complete in newest)

@@ -5,14 +5,11 @@
      └───────┴───────────┴─────────────┴──────▶ REFUSED
 
 1. A request takes a free slot at once, unless another class has reserved it.
-2. Otherwise it gets a start-by time: the end of its patience, or the last start that is worth the work.
-3. If its predicted wait passes that time, it is refused now. Under a standing overload, it is also refused if the
-   queue is long enough to keep the slots busy without it.
-4. A freed slot goes to a class below its reserve, else to the highest class; within it, to the flow that holds
-   the fewest slots; within that, to first attempts before retries, oldest first. Equal flows take turns, but a
-   slow route gives way to a quick one that holds no more slots.
-5. When the queue is full or its end has become hopeless, the lowest class's longest flow gives up its last
-   waiters. A waiter also leaves at its start-by time, or when its caller does.
+2. Otherwise it gets a start-by time: the end of its allowed wait, or the last start that is worth the work.
+3. It is refused early only if more work is ahead of it than could start by then, even with luck (triage.py).
+4. A freed slot goes to a class below its reserve, else to the highest class, and there to the first in order.py.
+5. When the queue is full or too long, the lowest class gives up the last in that order. A waiter also leaves at
+   its start-by time, or when its caller does.
 6. One child at a time borrows its parent's slot, and further children compete for free ones. So fan-out narrows
    under pressure, and cannot deadlock.
 
@@ -24,18 +21,20 @@ from collections import deque
 from collections.abc import Callable
 
 from ..errors import Reason
-from . import degrading
+from . import degrading, order
 from .adaptive import AdaptiveLimit
-from .flows import CLAIMING, ENDED, NEW, OFFERED, QUEUED, REFUSED, STARTED, Flow, Request, Route
+from .flows import CLAIMING, ENDED, NEW, OFFERED, QUEUED, REFUSED, STARTED, Request, Route
 from .lanes import Lane
-from .peers import Peers
+from .peers import Elsewhere, Peers
 from .pool import Pool
 from .rules import Rules
 from .tally import (
     BOUNDS,
     DEGRADED,
     LATE,
+    LATE_REFUSALS,
     LATE_SECONDS,
+    NEEDLESS_REFUSALS,
     RETRIES,
     RUNNING,
     SERVICE_SECONDS,
@@ -54,6 +53,8 @@ class Scheduler:
         self.peers = Peers(self.pool)
         self.triage = Triage(self.pool, self.peers, random)
         self.outbox: list[Request] = []
+        # Classes that have refused requests, until it is clear whether they had to.
+        self._checking: dict[Lane, None] = {}
         # While other workers' rows may be out of date, a slot that is taken is only claimed.
         self.certain = True
         self.claims: list[Request] = []
@@ -125,7 +126,10 @@ class Scheduler:
             else:
                 self._start(request, now)
         elif request.state == QUEUED and request.start_by <= now:
-            self.leave(request, _too_late(request), now)
+            self.pool.dequeue(request)
+            self._time_out(request, now)
+        elif request.state == QUEUED and request.reprieved_until <= now:
+            self._judge_again(request, now)
 
     def leave(self, request: Request, reason: Reason, now: float, retry_after: float | None = None) -> None:
         """Withdraw a request, unless it has started or has been refused already."""
@@ -149,8 +153,6 @@ class Scheduler:
         if now >= request.deadline:
             tally[LATE] += 1.0
             tally[LATE_SECONDS] += seconds
-            if request.started > request.arrived and self.triage.forecast.blames_the_queue(request, now):
-                request.flow.note_loss()
         route.learn(seconds, complete, request.cheap)
         if self.lessons is not None:
             self.lessons.append((route, seconds, complete, request.cheap))
@@ -183,14 +185,16 @@ class Scheduler:
                 break
             pool.dequeue(request)
             if request.start_by < now:
-                self.refuse(request, _too_late(request), now)
+                self._time_out(request, now)
                 self.outbox.append(request)
-            elif self.certain:
-                pool.hold(request, now)
+                continue
+            pool.hold(request, now)
+            lane.burst.note_start(request.route, now)
+            lane.correction.note_start(request, now)
+            if self.certain:
                 request.state = OFFERED
                 self.outbox.append(request)
             else:
-                pool.hold(request, now)
                 self._claim(request)
         if peers.waiting and pool.held < pool.limit:
             peers.offer()
@@ -209,25 +213,28 @@ class Scheduler:
         if retry_after is not None:
             request.retry_after = request.estimated_wait = retry_after
         elif reason is not Reason.ABANDONED:
-            if self.triage.forecast.blames_the_queue(request, now):
-                request.flow.note_loss()
             self.triage.tell_when_to_return(request, now, at_door=at_door)
 
-    def displace_last(self, flow: Flow, now: float) -> bool:
-        """Shed the flow's last waiter. If it is another worker's, wake that worker and return False."""
-        if last := self.peers.last_waiter(flow):
-            self._displace(last, now)
-        else:
-            self.peers.wake_owner_of_last(flow)
-        return last is not None
+    def displace(self, request: Request, now: float) -> None:
+        """Shed a waiter for the sake of others."""
+        self._shed_waiter(request, Reason.DISPLACED, now)
 
-    def displace_hopeless(self, lanes: list[Lane], arrival: Request | None, now: float) -> None:
-        hopeless, longest_flow = self.triage.hopeless, self.peers.longest_flow
+    def trim(self, lanes: list[Lane], now: float, *, changed: bool = True) -> None:
+        """Shed the waiters for which these classes' queues are too long. Other workers are woken to shed theirs.
+
+        They are woken only after a change, or two workers that disagreed would wake each other for ever.
+        """
         for lane in reversed(lanes):
-            while lane.waiters and (last := hopeless(longest_flow(lane), now)) and last is not arrival:
-                self._displace(last, now)
-        while arrival and arrival.flow.retries and (last := hopeless(arrival.flow, now)) and last is not arrival:
-            self._displace(last, now)
+            while isinstance(last := self.triage.surplus_waiter(lane, now), Request):
+                wake_at = last.wake_at()
+                if lane.burst.reprieve(last, Reason.DISPLACED, now):
+                    if last.wake_at() < wake_at:
+                        self.outbox.append(last)
+                    break
+                self._shed_waiter(last, last.reason, now)
+                changed = True
+            if changed and isinstance(last, Elsewhere):
+                self.peers.to_wake.add(last.worker)
 
     def start_afresh(self) -> None:
         """Forget every request and every count, as a new worker would have none."""
@@ -272,8 +279,21 @@ class Scheduler:
             request.route.lane.tally[RUNNING] -= 1.0
         pool = self.pool
         pool.release(request)
+        if self._checking:
+            self._check_refusals(now)
         if pool.waiting:
             self.dispatch(now)
+
+    def _check_refusals(self, now: float) -> None:
+        """A slot is free. If it is about to pass a class by, a request that the class refused could have had it."""
+        pool = self.pool
+        for lane in list(self._checking):
+            if (room := pool.room(lane)) > 0 and not any(each.waiting for each in pool.lanes[: lane.rank + 1]):
+                busy = sum(each.held for each in pool.lanes[: lane.rank + 1])
+                unused = max(room, min(lane.cap - lane.held, pool.limit - busy)) / lane.cap
+                lane.tally[NEEDLESS_REFUSALS] += lane.correction.note_free_slot(now, unused, self.peers.workers)
+                if lane.correction.is_settled():
+                    del self._checking[lane]
 
     def _lend(self, parent: Request) -> None:
         children = parent.waiting_children
@@ -289,31 +309,68 @@ class Scheduler:
         self.claims.append(request)
 
     def _queue_or_refuse(self, request: Request, now: float) -> None:
-        pool = self.pool
-        reason = Reason.QUEUE_FULL if request.optional else self.triage.judge(request, now)
-        if reason is None and self.triage.is_full(request) and not self._make_room(request, now):
+        pool, triage, lane = self.pool, self.triage, request.route.lane
+        if not lane.waiters:
+            lane.queued_since = now
+            # In a lasting overload the queue is short, and forms again and again.
+            if lane.correction.factor >= 1:
+                lane.burst.begin(pool.last_start)
+        reason = Reason.QUEUE_FULL if request.optional else triage.judge(request, now)
+        if reason is None and triage.is_full(request) and not self._make_room(request, now):
             reason = Reason.QUEUE_FULL
         if reason:
-            self.refuse(request, reason, now)
+            self._refuse_early(request, reason, now)
             return
         self.enqueue(request)
         if pool.held < pool.limit:
             self.dispatch(now)
-        self.displace_hopeless(pool.lanes[request.route.lane.rank :], request, now)
+        self.trim(pool.lanes[lane.rank :], now)
 
     def _make_room(self, request: Request, now: float) -> bool:
-        flow = self.triage.gives_way_to(request)
-        if flow is None:
+        last = self.triage.gives_way_to(request)
+        if last is None:
             return False
-        if request.crowded and (last := flow.tail()):
-            self._displace(last, now)
+        if isinstance(last, Request):
+            self.displace(last, now)
             return True
         # Until another worker has given way, the queue is over its cap. This worker's part of it never is.
-        return self.displace_last(flow, now) or self.pool.waiting - self.peers.waiting < self.pool.rules.max_waiting
+        self.peers.to_wake.add(last.worker)
+        return self.pool.waiting - self.peers.waiting < self.pool.rules.max_waiting
 
-    def _displace(self, request: Request, now: float) -> None:
-        self.leave(request, Reason.DISPLACED, now)
+    def _judge_again(self, request: Request, now: float) -> None:
+        """A reprieve has run out. Unless the burst goes on, that ends the reprieves of the whole class."""
+        lane = request.route.lane
+        if (until := lane.burst.until(request)) > now:
+            request.reprieved_until = until
+            return
+        for waiter in self.triage.end_reprieves(lane, now):
+            self._shed_waiter(waiter, waiter.reason, now)
+        self.trim([lane], now)
+
+    def _shed_waiter(self, request: Request, reason: Reason, now: float) -> None:
+        self.pool.dequeue(request)
+        self._refuse_early(request, reason, now)
         self.outbox.append(request)
+
+    def _refuse_early(self, request: Request, reason: Reason, now: float) -> None:
+        """Refuse a request that might have gone on waiting, and remember to check that."""
+        if not request.optional and request.start_by > now:
+            flow, lane = request.flow, request.route.lane
+            lane.correction.note_refusal(request)
+            self._checking[lane] = None
+            if flow.owner.recent_sheds < order.MOST_RECENT_SHEDS:
+                flow.owner.recent_sheds += 1
+                lane.refile(flow)
+        self.refuse(request, reason, now)
+
+    def _time_out(self, request: Request, now: float) -> None:
+        lane = request.route.lane
+        lane.tally[LATE_REFUSALS] += 1.0
+        lane.correction.note_time_out(self.peers.workers)
+        self._checking[lane] = None
+        self.refuse(
+            request, Reason.EXPIRED if request.start_by < request.patient_until() else Reason.WAIT_TOO_LONG, now
+        )
 
     def _next_lane(self) -> Lane | None:
         pool = self.pool
@@ -330,7 +387,3 @@ def _can_lend(parent: Request, child: Request) -> bool:
     """A borrowed slot counts as the parent's class, so it must not let another class pass its own cap."""
     lane = child.route.lane
     return parent.state == STARTED and parent.borrower is None and (lane is parent.route.lane or not lane.rules.cap)
-
-
-def _too_late(request: Request) -> Reason:
-    return Reason.EXPIRED if request.start_by < request.patient_until() else Reason.WAIT_TOO_LONG

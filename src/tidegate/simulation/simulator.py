@@ -111,20 +111,23 @@ class GateSimulation(Simulation):
         self._lanes = {lane.name: lane for lane in self.scheduler.pool.lanes}
         self._undecided: dict[Request, Attempt] = {}
 
-    def arrive(self, attempt: Attempt) -> None:
+    def request_for(self, attempt: Attempt) -> Request:
         task = attempt.task
         route: Route = self._lanes[task.stream.class_name].route(task.stream.route)
         deadline = min(task.deadline_at(attempt.sent), self.now + route.lane.deadline)
         request = Request(route, task.tenant, self.now, deadline)
         request.attempt = attempt.number
+        return request
+
+    def arrive(self, attempt: Attempt) -> None:
+        request = self.request_for(attempt)
         self._undecided[request] = attempt
         self.scheduler.arrive(request, self.now)
         if request.state == QUEUED:
             attempt.predicted_wait = request.estimated_wait
-            self.at(request.start_by, partial(self._wake, request))
-        self._wake(request)
+        self.wake(request)
 
-    def _wake(self, request: Request) -> None:
+    def wake(self, request: Request) -> None:
         self.scheduler.outbox.append(request)
         self._follow_decisions()
 
@@ -134,7 +137,9 @@ class GateSimulation(Simulation):
             request = scheduler.outbox.pop()
             if request.state in (QUEUED, OFFERED):
                 scheduler.resume(request, self.now)
-            if request.state == REFUSED and (attempt := self._undecided.pop(request, None)):
+            if request.state == QUEUED:
+                self.at(request.wake_at(), partial(self.wake, request))
+            elif request.state == REFUSED and (attempt := self._undecided.pop(request, None)):
                 self.fail(attempt, request.reason, request.retry_after)
             elif request.state == STARTED and (attempt := self._undecided.pop(request, None)):
                 self.begin(request, attempt)
@@ -143,9 +148,15 @@ class GateSimulation(Simulation):
         work = attempt.task.work
         if self._cheap_work is not None and self.scheduler.degrade(request, self.now):
             attempt.degraded, work = True, work * self._cheap_work
-        stops = self._stops or request.route.lane.cancellable
-        self.run(attempt, work, partial(self._finish, request, attempt, stops), request.deadline, stops)
+        self.run(attempt, work, partial(self._finish, request, attempt), request.deadline, self._is_stopped(attempt))
 
-    def _finish(self, request: Request, attempt: Attempt, stops: bool = True) -> None:
-        self.scheduler.finish(request, not (attempt.cut and stops), self.now)
+    def completes(self, attempt: Attempt) -> bool:
+        """Whether the run goes on to its end, in time or not."""
+        return not (attempt.cut and self._is_stopped(attempt))
+
+    def _is_stopped(self, attempt: Attempt) -> bool:
+        return self._stops or self._lanes[attempt.task.stream.class_name].cancellable
+
+    def _finish(self, request: Request, attempt: Attempt) -> None:
+        self.scheduler.finish(request, self.completes(attempt), self.now)
         self._follow_decisions()

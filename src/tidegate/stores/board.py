@@ -21,6 +21,8 @@ from . import files
 SEATS: Final = 256
 ROW_BYTES: Final = 8184
 _LAYOUT: Final = 2
+# Releases that count different things must not write to one file, although they share the slots.
+_TALLY: Final = f"tally-{cells.SIZE}"
 
 # The board starts with counters that only ever rise.
 WRITES: Final = 0
@@ -153,7 +155,7 @@ class Board:
     def share_tally(self, lane: Lane) -> None:
         """Move the lane's tally to this worker's seat."""
         if lane.name not in self._tallies:
-            name = f"tally-{_LAYOUT}-{files.digest(lane.name)}"
+            name = f"{_TALLY}-{files.digest(lane.name)}"
             tallies = memoryview(self.map(name, 8 * cells.SIZE * SEATS)).cast("d")
             own: Any = tallies[self.seat * cells.SIZE : (self.seat + 1) * cells.SIZE]
             for cell, value in enumerate(lane.tally):
@@ -203,7 +205,7 @@ class Board:
             files.close(claim)
 
     def _vacate(self, seat: int) -> None:
-        for tally in self.directory.glob(f"tally-{_LAYOUT}-*"):
+        for tally in self.directory.glob(f"{_TALLY}-*"):
             descriptor = files.open_file(tally)
             os.pwrite(descriptor, bytes(8 * cells.GAUGES), 8 * cells.SIZE * seat)
             files.close(descriptor)

@@ -190,11 +190,11 @@ class HostStore(SharedStore):
                 scheduler.peers.forget(_LEFT_BEHIND)
             if self._board and self._locked:
                 claims.revoke_untaken(scheduler, now)
+                self._read_lessons(self._board)
                 if self._pool.waiting != scheduler.peers.waiting or not scheduler.responsive:
                     # Writing the row again shows that this worker is still there for its waiters.
                     self._changes_written = -1
                     claims.review(scheduler, now)
-                self._read_lessons(self._board)
                 self._board.add_lessons(self._take_lessons())
                 self._lessons_read = self._board.lessons_written()
                 return TICK

@@ -124,6 +124,7 @@ class SharedStore(MemoryStore, ABC):
                         0 <= seconds < 1e9
                     ):
                         lanes[class_name].route(route).learn(seconds, complete, cheap)
+                        self._scheduler.peers.has_news = True
                     case {"limit": int(limit)} if adaptive := self._scheduler.adaptive:
                         adaptive.adopt(limit)
 

@@ -25,6 +25,8 @@ _FIELDS = (
     "admitted",
     "shed",
     "would_shed",
+    "needless_refusals",
+    "late_refusals",
     "retries",
     "degraded",
 )

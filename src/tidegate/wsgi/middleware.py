@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from math import inf
+from time import monotonic, sleep
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -27,6 +28,13 @@ from .upload import Upload, has_body
 _TICK = 0.01
 # A worker that has had nothing to do for this long has no backlog.
 _IDLE = 0.05
+# Until this long after the last start, the last free thread waits for a run to end.
+_PAUSE = 0.1
+# It does not wait once the server's backlog is this old, because a health check may be in there.
+_OLDEST_BACKLOG = 0.5
+
+# The runs that wait for a thread to come free, oldest first.
+_pausing: list[Run] = []
 
 
 class GateMiddleware:
@@ -99,7 +107,7 @@ class GateMiddleware:
         ):
             engine.turn_away(ticket, Reason.ABANDONED)
         else:
-            self._enter(run, ticket, environ, now)
+            self._enter(run, ticket, environ, now, activity.busy_since if measured is None else arrived)
         if ticket.state == REFUSED:
             run.end()
             engine.report(ticket)
@@ -115,7 +123,7 @@ class GateMiddleware:
             watchdog.watch(run)
         return None
 
-    def _enter(self, run: Run, ticket: GateTicket, environ: WSGIEnvironment, now: float) -> None:
+    def _enter(self, run: Run, ticket: GateTicket, environ: WSGIEnvironment, now: float, backlog_since: float) -> None:
         threads = self._threads or self._learn_threads(environ)
         run.ticket = ticket
         if threads == 1:
@@ -123,9 +131,11 @@ class GateMiddleware:
         else:
             # One thread must stay free to say no, and to answer the health check.
             occupied.add(id(run))
-            if len(occupied) >= threads:
-                ticket.crowded = True
         try:
+            if len(occupied) >= threads > 1 and self._door.enforce:
+                until = min(self._engine.scheduler.pool.last_start + _PAUSE, backlog_since + _OLDEST_BACKLOG)
+                ticket.crowded = not _another_thread_comes_free(run, threads, until - now)
+                now = self._engine.clock()
             self._engine.enter(ticket, now)
             if ticket.state != STARTED and ticket.state != REFUSED:
                 socket = run.socket
@@ -160,6 +170,20 @@ class GateMiddleware:
                     *(self._engine.name, concurrency, most),
                 )
         return threads
+
+
+def _another_thread_comes_free(run: Run, threads: float, within: float) -> bool:
+    """A burst of quick requests takes every thread for a moment only, so it is not refused for lack of one."""
+    until = monotonic() + within
+    _pausing.append(run)
+    try:
+        while _pausing[0] is not run or len(occupied) - len(_pausing) >= threads - 1:
+            if monotonic() >= until:
+                return False
+            sleep(0.001)
+        return True
+    finally:
+        _pausing.remove(run)
 
 
 def _environ_key(header: str) -> str:

@@ -52,7 +52,7 @@ async def overloaded(holders):
         route.learn(random.lognormvariate(5, 1), complete=True, cheap=False)
     holders += [hold_a_slot(full) for _ in range(28)]
     await asyncio.sleep(0)
-    route.flows[None].strain = 3
+    route.lane.correction.factor = 0.1
     return full
 
 

@@ -11,7 +11,7 @@ from time import monotonic
 
 from tidegate import Gate, RequestClass, current_ticket
 from tidegate.asgi import GateMiddleware
-from tidegate.policy import triage
+from tidegate.policy import burst, triage
 
 from .stall import run_time
 
@@ -80,6 +80,7 @@ def behind_semaphore(app, slots, timeout):
 def behind_gate(app, speed, classes, **options):
     # The cap on Retry-After is in real seconds. Left alone, it would be `speed` times as long as in real life.
     triage.LONGEST_RETRY_AFTER /= speed
+    burst.LONGEST_MOMENT /= speed
     gate = Gate(classes=[RequestClass(**each) for each in classes], **options)
     return GateMiddleware(app, gate=gate, tenant=lambda request: request.headers.get("x-tenant"))
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, BackgroundTasks, FastAPI, Request
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import FileResponse, JSONResponse, StreamingResponse
+from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
 from starlette.routing import Mount
 
 from tidegate import Gate, current_ticket, protect
@@ -33,6 +33,11 @@ def build_fastapi(stage):
             stage.note("read", name)
             await (hold(stage, name) if held else anyio.sleep(seconds))
             return seen
+
+    @api.get("/login")
+    async def login(seconds: float = 0, password: str = ""):
+        await anyio.sleep(seconds)
+        return Response(status_code=200 if password else 401)
 
     for path in ("/run", "/other", "/background", "/runs", "/health"):
         api.add_api_route(path, run, methods=METHODS)

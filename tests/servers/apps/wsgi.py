@@ -35,6 +35,11 @@ def build_flask(stage):
             time.sleep(float(request.args.get("seconds", 0)))
             return seen
 
+    @api.get("/login")
+    def login():
+        time.sleep(float(request.args.get("seconds", 0)))
+        return "", 200 if "password" in request.args else 401
+
     for path in ("/run", "/other", "/background", "/runs", "/health", "/thread"):
         api.add_url_rule(path, view_func=run, methods=METHODS)
     for name in ("included", "mounted"):

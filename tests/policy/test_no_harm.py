@@ -1,0 +1,57 @@
+"""With its defaults, the gate answers as much as a plain semaphore. `make bench` plays far more services."""
+
+from dataclasses import replace
+from math import inf
+from statistics import fmean
+
+import pytest
+
+from tests.benchmarks.proxy_model import TUNINGS, ProxySimulation
+from tests.benchmarks.simulated import play_gate
+from tests.benchmarks.sweep.compare import compare, play, summarise
+from tests.benchmarks.sweep.queues import Gated, Semaphore
+from tests.benchmarks.sweep.services import FAMILIES, Service
+from tests.benchmarks.workloads import VARIED
+from tidegate.simulation.outcome import figures
+
+# No constant was chosen on these.
+SEEDS = range(20_000, 20_005)
+
+
+def test_a_slice_of_the_sweep():
+    # A server's threads cap the queue, which the semaphore's backlog does not.
+    summary = summarise([compare(family, seed) for family in FAMILIES if family != "threads" for seed in SEEDS])
+    assert summary.harmed <= 0.1
+    assert summary.worst >= 0.85
+    assert summary.mean >= 0.995
+    assert summary.sooner >= 1.15
+
+
+@pytest.mark.parametrize(
+    ("run_times", "arrivals", "load"),
+    [
+        ("401s", "steady", 0.3),
+        ("cache-hits", "batches", 0.3),
+        ("long-streams", "steady", 0.5),
+        ("long-streams", "batches", 0.5),
+        ("even", "batches", 0.7),
+    ],
+)
+def test_traffic_that_misleads_an_estimate(run_times, arrivals, load):
+    service = Service(8, 8, run_times, arrivals, load, tenants=1, deadline=inf, background=False)
+    plays = replace(service, restarts=3).plays()
+    assert play(Gated, service, plays).answers >= 0.985 * play(Semaphore, service, plays).answers
+
+
+def test_after_a_slow_spell_interactive_work_fares_about_as_well_as_behind_a_proxy():
+    workload = VARIED["long-stall"]
+
+    def missed_afterwards(play_seed):
+        plays = [[each for each in play_seed(seed) if each.task.at > workload.stall[1]] for seed in SEEDS]
+        return fmean(figures(attempts).missed for attempts in plays)
+
+    proxy = min(
+        missed_afterwards(lambda seed, tuning=tuning: ProxySimulation(workload, tuning).play(workload.tasks(seed)))
+        for tuning in TUNINGS.values()
+    )
+    assert missed_afterwards(lambda seed: play_gate(workload, seed)) <= proxy + 0.005
