@@ -38,7 +38,14 @@ class Triage:
             request.start_by = min(patient_until, request.deadline)
             return None
         request.start_by = min(patient_until, forecast.last_useful_start(request, now))
-        if self._may_start_in_time(request, ahead, now) and not self._is_surplus(request, now):
+        if lane.waiting == flow.waiting and not flow.retries:
+            # The whole queue is ahead of it, so one test does for both.
+            fits = request.start_by > now and self._fits(
+                lane, ahead, request.start_by - now, lane.correction.factor, now
+            )
+        else:
+            fits = self._may_start_in_time(request, ahead, now) and not self._is_surplus(request, now)
+        if fits:
             return None
         by_deadline = request.start_by < patient_until and now + request.estimated_wait <= patient_until
         reason = Reason.DEADLINE_TOO_CLOSE if by_deadline else Reason.WAIT_TOO_LONG
