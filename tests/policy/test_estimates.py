@@ -159,8 +159,12 @@ def test_a_queue_that_is_fed_in_batches_lasts_from_one_to_the_next():
         overload(rig, 1, arrivals=0)
 
 
-def test_refused_retries_do_not_shorten_the_queue():
-    assert overload(learned(1, seconds=1, max_wait=30.5), 100, attempt=2, deadline=60) >= 29
+def test_a_retry_is_refused_early_only_in_a_lasting_overload():
+    rig = learned(1, seconds=1, max_wait=30.5)
+    rig.settled_burst(40, deadline=60)
+    assert (rig.arrive(deadline=60).state, rig.arrive(deadline=60, attempt=2).state) == (REFUSED, QUEUED)
+    overload(rig, 100, deadline=60)
+    assert rig.burst(40, deadline=60, attempt=2)[-1].state == REFUSED
 
 
 def test_callers_are_told_to_return_while_their_deadline_still_allows_a_run():

@@ -28,6 +28,10 @@ class Correction:
         self._start_bys: deque[float] = deque(maxlen=_REMEMBERED)  # of refused requests
         self._refusals = 0  # of first attempts, since the last start
 
+    def is_shortened(self) -> bool:
+        """Whether an overload has lasted long enough to shorten the queue."""
+        return self.factor < 1
+
     def is_overloaded(self) -> bool:
         """Whether the class has had to refuse requests since it last had a slot to spare."""
         return self.factor < 1 or bool(self._start_bys)

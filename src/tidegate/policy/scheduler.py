@@ -313,7 +313,7 @@ class Scheduler:
         if not lane.waiters:
             lane.queued_since = now
             # In a lasting overload the queue is short, and forms again and again.
-            if lane.correction.factor >= 1:
+            if not lane.correction.is_shortened():
                 lane.burst.begin(pool.last_start)
         reason = Reason.QUEUE_FULL if request.optional else triage.judge(request, now)
         if reason is None and triage.is_full(request) and not self._make_room(request, now):

@@ -45,7 +45,7 @@ class Triage:
             )
         else:
             fits = self._may_start_in_time(request, ahead, now) and not self._is_surplus(request, now)
-        if fits:
+        if fits or (request.start_by > now and _deserves_its_whole_wait(request)):
             return None
         by_deadline = request.start_by < patient_until and now + request.estimated_wait <= patient_until
         reason = Reason.DEADLINE_TOO_CLOSE if by_deadline else Reason.WAIT_TOO_LONG
@@ -66,7 +66,7 @@ class Triage:
         """The class's last waiter, if the queue is too long."""
         last = self._peers.last_waiter(lane) if lane.waiting > 0 else None
         if isinstance(last, Request):
-            if last.parent or (last.route.waiting == 1 and not last.route.held):
+            if last.parent or _deserves_its_whole_wait(last) or (last.route.waiting == 1 and not last.route.held):
                 return None
             seconds = last.start_by - now
         elif last:
@@ -143,3 +143,8 @@ class Triage:
         if places != inf:
             lane.correction.places = max(places, 1.0)
         return work.starts <= factor * places
+
+
+def _deserves_its_whole_wait(request: Request) -> bool:
+    """Quick refusals would use up a caller's attempts during a burst that it could have outlasted."""
+    return request.attempt > 1 and not request.route.lane.correction.is_shortened()

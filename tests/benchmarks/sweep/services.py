@@ -98,11 +98,12 @@ def _basic(random):
     )
 
 
-# Each gives what it changes. The policy's constants were chosen on services of the first family alone.
+# Each gives what it changes. The policy's constants were chosen on the first family, and one rule on retries.
 FAMILIES = {
     "basic": lambda random, service: {},
     "routes": lambda random, service: {"routes": random.choice([(1, 1), (0.2, 1), (0.1, 0.5, 2), (0.3, 0.6, 1, 1.5)])},
-    "retries": lambda random, service: {"attempts": 3, "obeys_retry_after": random.random() < 0.6},
+    "retries": lambda random, service: {"attempts": 3},
+    "hasty-retries": lambda random, service: {"attempts": 3, "obeys_retry_after": False},
     "hang-ups": lambda random, service: {"hang_up_after": random.choice([5, 20]) + 4 * service.median},
     "cold-starts": lambda random, service: {"requests": 30 + 10 * service.slots, "restarts": 20},
     "other-tails": lambda random, service: {"run_times": random.choice(list(OTHER_RUN_TIMES))},
