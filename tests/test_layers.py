@@ -24,14 +24,13 @@ def place(module):
 
 
 def imported(node, package):
-    """Every module that running the code can import, in functions too."""
+    """Every module that the code imports, in functions and for types too."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         base = resolve_name("." * node.level + (node.module or ""), package)
         yield from (name if (name := f"{base}.{alias.name}") in FILES else base for alias in node.names)
-    for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
-    for child in node.orelse if for_types else ast.iter_child_nodes(node):
+    for child in ast.iter_child_nodes(node):
         yield from imported(child, package)
 
 
@@ -52,16 +51,24 @@ def test_imports_point_down():
     assert [(module, other) for module, other in pairs if depth[place(other)] < depth[place(module)]] == []
 
 
+def test_no_packages_form_a_circle():
+    packages = {}
+    for module, others in OWN_IMPORTS.items():
+        packages.setdefault(place(module), set()).update({place(other) for other in others} - {place(module)})
+    assert set(TopologicalSorter(packages).static_order()) == packages.keys()
+
+
 def test_no_imports_form_a_circle():
     assert set(TopologicalSorter(OWN_IMPORTS).static_order()) == FILES.keys()
 
 
 def test_the_policy_imports_no_io_lock_clock_or_randomness():
-    names = set().union(*(names for module, names in IMPORTS.items() if place(module) == "policy/"))
+    names = set().union(*(names for module, names in IMPORTS.items() if place(module) == "_policy/"))
     assert {name.partition(".")[0] for name in names - FILES.keys()} <= PURE
-    assert {place(name) for name in names & FILES.keys()} <= {"policy/", "errors.py", "patterns.py"}
+    assert {place(name) for name in names & FILES.keys()} <= {"_policy/", "_config/"}
 
 
-def test_imports_in_functions_count_and_those_for_types_do_not():
-    code = "if TYPE_CHECKING:\n from ..engine import Engine\ndef late():\n from .. import gate\n import time"
-    assert set(imported(ast.parse(code), "tidegate.policy")) == {"tidegate.gate", "time"}
+def test_imports_in_functions_and_for_types_count():
+    code = "if TYPE_CHECKING:\n from .._core.engine import Engine\ndef late():\n from .._core import gate\n import time"
+    found = set(imported(ast.parse(code), "tidegate._policy"))
+    assert found == {"tidegate._core.engine", "tidegate._core.gate", "time"}

@@ -43,7 +43,7 @@ def built(tmp_path_factory):
 def test_the_wheel_holds_the_package_and_its_data(built):
     with zipfile.ZipFile(built[".whl"]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name and not name.endswith(".py")}
-    assert names == {"tidegate/py.typed", "tidegate/wire/status.html"}
+    assert names == {"tidegate/py.typed", "tidegate/_wire/status.html"}
 
 
 def test_the_wheel_imports_on_the_standard_library_alone(built):

@@ -10,15 +10,15 @@ from math import exp, factorial, inf
 import pytest
 
 from tidegate import RequestClass
+from tidegate._config.settings import Settings
+from tidegate._simulation import sample as sampling
+from tidegate._simulation.sample import Behaviour, Load, Sample
+from tidegate._simulation.simulator import GateSimulation
+from tidegate._simulation.sizing import Target, size
+from tidegate._simulation.traffic import Stream, Task
+from tidegate._simulation.trial import play
 from tidegate.cli import main
 from tidegate.cli.plan import plot, values
-from tidegate.settings import Settings
-from tidegate.simulation import sample as sampling
-from tidegate.simulation.sample import Behaviour, Load, Sample
-from tidegate.simulation.simulator import GateSimulation
-from tidegate.simulation.sizing import Target, size
-from tidegate.simulation.traffic import Stream, Task
-from tidegate.simulation.trial import play
 
 APP = """
 from tidegate import Gate, RequestClass

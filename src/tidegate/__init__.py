@@ -1,16 +1,16 @@
 """ASGI and WSGI middleware that tells the truth about a service's capacity."""
 
-from .errors import DeadlineExceeded, Overloaded, Reason
-from .fanout import Mapped
-from .frameworks import protect
-from .gate import Gate
-from .settings import RequestClass
-from .shed_log import Shed
-from .snapshot import Estimate, Snapshot
-from .ticket import Ticket, current_ticket
-from .wire.headers import DEADLINE_HEADERS
-from .wire.router import HEALTH_PATHS
-from .wire.view import RequestView
+from ._config.errors import DeadlineExceeded, Overloaded, Reason
+from ._config.settings import RequestClass
+from ._core.fanout import Mapped
+from ._core.gate import Gate
+from ._core.ticket import Ticket, current_ticket
+from ._frameworks.protect import protect
+from ._report.shed_log import Shed
+from ._report.snapshot import Estimate, Snapshot
+from ._wire.headers import DEADLINE_HEADERS
+from ._wire.router import HEALTH_PATHS
+from ._wire.view import RequestView
 
 __all__ = [
     "DEADLINE_HEADERS",

@@ -1,4 +1,4 @@
-"""For tests of your own code: a full gate, a degraded ticket, a short deadline, and a clock that you turn.
+"""For tests of your own code: a full gate, a degraded ticket, a short deadline, and a clock that you advance.
 
 Given a gate, each helper applies to every request and slot that enters it inside the `with` block. Without one,
 `degraded` and `deadline` set `current_ticket()` for code that you call directly.
@@ -9,14 +9,13 @@ from contextlib import asynccontextmanager, contextmanager
 from time import monotonic
 from typing import Self
 
-from . import waking
-from .durations import Duration
-from .errors import Overloaded, Reason
-from .gate import Gate
-from .gate_ticket import GateTicket
-from .policy.flows import REFUSED
-from .settings import seconds as checked_seconds
-from .ticket import Ticket, current_ticket
+from ._config.durations import Duration
+from ._config.errors import Overloaded, Reason
+from ._config.settings import seconds as checked_seconds
+from ._core.gate import Gate
+from ._core.ticket import Ticket, current_ticket
+from ._policy.flows import Arrival
+from ._runtime import waking
 
 __all__ = ["ManualClock", "deadline", "degraded", "full"]
 
@@ -26,14 +25,10 @@ def full(gate: Gate, *, reason: str = Reason.QUEUE_FULL, retry_after: Duration =
     """The gate refuses everything."""
     refusal = Overloaded(reason, retry_after)
 
-    def refuse(ticket: GateTicket) -> None:
-        if ticket.state != REFUSED:
-            gate._engine.scheduler.refuse(ticket, refusal.reason, ticket.arrived, refusal.retry_after)
-
     engine, was_closed = gate._engine, gate._engine.closed
     engine.closed = True
     try:
-        with _at_the_door(gate, refuse):
+        with _on_arrival(gate, lambda arrival: arrival._replace(refusal=(refusal.reason, refusal.retry_after))):
             yield
     finally:
         engine.closed = was_closed
@@ -42,7 +37,7 @@ def full(gate: Gate, *, reason: str = Reason.QUEUE_FULL, retry_after: Duration =
 @contextmanager
 def degraded(gate: Gate | None = None) -> Iterator[None]:
     """`ticket.degraded` is true."""
-    degrade = _at_the_door(gate, lambda ticket: setattr(ticket, "_degraded", True)) if gate else None
+    degrade = _on_arrival(gate, lambda arrival: arrival._replace(degraded=True)) if gate else None
     with degrade or _like_current(_DegradedTicket(current_ticket().remaining())):
         yield
 
@@ -52,12 +47,12 @@ def deadline(seconds: Duration, gate: Gate | None = None) -> Iterator[None]:
     """Work has at most this long."""
     left = checked_seconds("seconds", seconds)
 
-    def shorten(ticket: GateTicket) -> None:
-        if ticket.arrived + left < ticket.deadline:
-            ticket.deadline, ticket.deadline_source = ticket.arrived + left, "test"
+    def shorten(arrival: Arrival) -> Arrival:
+        sooner = arrival._replace(deadline=arrival.arrived + left, deadline_source="test")
+        return sooner if sooner.deadline < arrival.deadline else arrival
 
     kind = _DegradedTicket if isinstance(current_ticket(), _DegradedTicket) else Ticket
-    with _at_the_door(gate, shorten) if gate else _like_current(kind(left)):
+    with _on_arrival(gate, shorten) if gate else _like_current(kind(left)):
         yield
 
 
@@ -81,21 +76,18 @@ class ManualClock:
             engine.open()
             if engine.store.scope != "memory":
                 raise ValueError('a ManualClock cannot be shared: give the gate store="memory://" in tests')
-            self._door = _at_the_door(self._gate, self._adopt)
-            self._door.__enter__()
-            engine.clock = self
+            engine.clock, engine.timeout = self, self._timeout
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._gate:
-            self._gate._engine.clock = monotonic
-            self._door.__exit__(None, None, None)
+            self._gate._engine.clock, self._gate._engine.timeout = monotonic, waking.timeout
 
     def ticket(self, seconds_left: Duration) -> Ticket:
         """A ticket on this clock, for `with`."""
         ticket = Ticket()
-        ticket.deadline = self._now + checked_seconds("seconds_left", seconds_left)
-        self._adopt(ticket)
+        ticket._deadline = self._now + checked_seconds("seconds_left", seconds_left)
+        ticket._clock, ticket._timeout = self, self._timeout
         return ticket
 
     def advance(self, seconds: Duration) -> None:
@@ -104,13 +96,12 @@ class ManualClock:
         if self._gate:
             engine = self._gate._engine
             with engine.lock:
-                engine.scheduler.outbox += [each for lane in engine.scheduler.pool.lanes for each in lane.waiters]
+                engine.scheduler.outbox += [
+                    each for request_class in engine.scheduler.pool.classes for each in request_class.waiters
+                ]
             engine.wake()
         for alarm in list(self._timers):
             alarm.ring()
-
-    def _adopt(self, ticket: Ticket) -> None:
-        ticket._clock, ticket._timeout = self, self._timeout
 
     @asynccontextmanager
     async def _timeout(self, seconds: float | None) -> AsyncIterator[waking.Timer]:
@@ -139,16 +130,16 @@ class _DegradedTicket(Ticket):
 
 def _like_current(ticket: Ticket) -> Ticket:
     current = current_ticket()
-    ticket.deadline += current._clock() - monotonic()
+    ticket._deadline += current._clock() - monotonic()
     ticket._clock, ticket._timeout = current._clock, current._timeout
     return ticket
 
 
 @contextmanager
-def _at_the_door(gate: Gate, change: Callable[[GateTicket], None]) -> Iterator[None]:
+def _on_arrival(gate: Gate, rewrite: Callable[[Arrival], Arrival]) -> Iterator[None]:
     engine = gate._engine
-    engine.set_hooks((*engine.hooks, change))
+    engine.rewrites += (rewrite,)
     try:
         yield
     finally:
-        engine.set_hooks(tuple(hook for hook in engine.hooks if hook is not change))
+        engine.rewrites = tuple(each for each in engine.rewrites if each is not rewrite)

@@ -9,10 +9,10 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
 
-from tidegate.simulation.sample import Behaviour, Load, Sample
-from tidegate.simulation.simulator import GateSimulation
-from tidegate.simulation.traffic import Stream, draw_tasks, lognormal
-from tidegate.simulation.trial import play
+from tidegate._simulation.sample import Behaviour, Load, Sample
+from tidegate._simulation.simulator import GateSimulation
+from tidegate._simulation.traffic import Stream, draw_tasks, lognormal
+from tidegate._simulation.trial import play
 
 from .overload.contenders import CONTENDERS
 from .overload.replay import replay

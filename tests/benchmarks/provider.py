@@ -3,10 +3,10 @@
 from functools import partial
 
 from tidegate import RequestClass
-from tidegate.settings import Settings
-from tidegate.simulation.outcome import figures
-from tidegate.simulation.simulator import GateSimulation
-from tidegate.simulation.traffic import draw_tasks
+from tidegate._config.settings import Settings
+from tidegate._simulation.outcome import figures
+from tidegate._simulation.simulator import GateSimulation
+from tidegate._simulation.traffic import draw_tasks
 
 from .workloads import DURATION, stream
 

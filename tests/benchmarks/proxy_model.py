@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from tidegate.simulation.simulator import Simulation
+from tidegate._simulation.simulator import Simulation
 
 from .workloads import WORKERS
 

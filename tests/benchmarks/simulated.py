@@ -3,8 +3,8 @@
 from argparse import ArgumentParser
 from statistics import fmean, median
 
-from tidegate.simulation.outcome import Figures, figures
-from tidegate.simulation.simulator import GateSimulation
+from tidegate._simulation.outcome import Figures, figures
+from tidegate._simulation.simulator import GateSimulation
 
 from .proxy_model import TUNINGS, ProxySimulation
 from .traces import CREDIT, SKIPPED, add_traces_option, choose

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import pytest
 
-from tidegate.simulation.outcome import Figures
-from tidegate.simulation.traffic import Stream, Task, draw_tasks
+from tidegate._simulation.outcome import Figures
+from tidegate._simulation.traffic import Stream, Task, draw_tasks
 
 from . import simulated
 from .overload.benchmark import report

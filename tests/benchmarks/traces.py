@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from tidegate.simulation.traffic import Stream, Task
+from tidegate._simulation.traffic import Stream, Task
 
 from .workloads import Workload
 

@@ -5,8 +5,8 @@ from random import Random
 from statistics import fmean
 
 from tidegate import RequestClass
-from tidegate.settings import Settings
-from tidegate.simulation.traffic import Stream, draw_tasks, lognormal
+from tidegate._config.settings import Settings
+from tidegate._simulation.traffic import Stream, draw_tasks, lognormal
 
 from .overload.stall import run_time
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import atheris
 
-from tidegate import patterns, ticket
-from tidegate.wire import headers, router, status
+from tidegate._config import patterns
+from tidegate._core import ticket
+from tidegate._wire import headers, router, status
 from tidegate.wsgi import connection
 
 from .target import HEADERS, METHODS, PREFIXES, Target, check_route

@@ -4,9 +4,9 @@ import asyncio
 import io
 
 from tidegate import DEADLINE_HEADERS, Gate, RequestClass, asgi, wsgi
-from tidegate.patterns import parse_pattern
-from tidegate.wire.headers import readers
-from tidegate.wire.router import Router
+from tidegate._config.patterns import parse_pattern
+from tidegate._wire.headers import readers
+from tidegate._wire.router import Router
 
 METHODS = ("POST", "GET", "HEAD", "OPTIONS", "BREW")
 PREFIXES = ("/agent", "/status", "", "/", "/runs/", "/files/", "/v1/", "/health")

@@ -39,7 +39,7 @@ def test_redirects_get_a_fresh_header_and_only_on_named_hosts(call, backend):
     with running(Backend()) as stranger, Ticket(100) as ticket:
 
         def use_time(handler):
-            ticket.deadline -= 50
+            ticket._deadline -= 50
             answer(307, {"location": backend.url})(handler)
 
         backend.script = [answer(302, {"location": stranger.url}), answer()]
@@ -79,7 +79,7 @@ def test_a_slow_answer_ends_at_the_deadline(call, backend, slow):
 
 def test_a_body_gets_only_the_time_that_the_headers_left(call, backend):
     def late_headers(handler):
-        ticket.deadline = time.monotonic() + 0.1
+        ticket._deadline = time.monotonic() + 0.1
         stalled_body(handler)
 
     backend.script = [late_headers]
@@ -178,7 +178,7 @@ def test_a_sessions_own_retry_is_held_to_the_deadline_and_not_doubled(backend):
     with calling("requests") as call, Watched(100) as ticket:
 
         def use_time(handler):
-            ticket.deadline -= 50
+            ticket._deadline -= 50
             refusal(503)(handler)
 
         retry_refusals(pass_deadline(call.client, [backend.url]))

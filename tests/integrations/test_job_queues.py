@@ -2,11 +2,14 @@
 
 import asyncio
 import gc
+import json
 import os
 import signal
 import subprocess
 import threading
+from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import flask
 import pytest
@@ -21,7 +24,8 @@ from starlette.testclient import TestClient
 from tests.support.programs import require
 from tests.support.redis_server import redis_server, url_of
 from tests.support.servers import PATIENCE, until
-from tidegate import DeadlineExceeded, Gate, Overloaded, Ticket, metrics, protect
+from tidegate import DeadlineExceeded, Gate, Overloaded, Ticket, protect
+from tidegate._report import prometheus as metrics
 from tidegate.integrations.backlog import Backlog
 from tidegate.integrations.celery import CeleryBacklog
 from tidegate.integrations.rq import RQBacklog
@@ -338,3 +342,21 @@ def test_a_scrape_outlives_a_frozen_and_a_dead_redis(library):
     assert samples(metrics.scrape().decode()) == {"up": 0}
     with pytest.raises(redis.ConnectionError):
         jobs.offer(backlog)
+
+
+@pytest.mark.parametrize(("library", "kind"), [(RQJobs, "SimpleWorker"), (CeleryJobs, "solo")])
+def test_jobs_that_the_first_release_queued_keep_their_deadlines(library, kind, url):
+    """One had a deadline of 28 years, and the other of a second."""
+    stored, jobs = json.loads(Path(__file__).with_name("stored_by_0_1_0.json").read_text()), library(url)
+    if library is RQJobs:
+        for job_id, fields in stored["rq"].items():
+            jobs.redis.hset(f"rq:job:{job_id}", mapping={name: b64decode(value) for name, value in fields.items()})
+            jobs.queue.push_job_id(job_id)
+        timed, expired = jobs.queue.jobs
+    else:
+        jobs.redis.lpush(jobs.name, *map(json.dumps, stored["celery"]))
+        timed, expired = (jobs.app.AsyncResult(message["headers"]["id"]) for message in stored["celery"])
+    with jobs.worker(kind):
+        assert jobs.outcome(timed) > 0
+        assert jobs.outcome(expired) == "dropped"
+    assert jobs.ran() == ["timed"]

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from tests.integrations.pretend_model import pretend_model, script
 from tests.integrations.runners import RUNNERS, LangGraph, OpenAIAgents
 from tests.support.servers import PATIENCE
-from tidegate import DeadlineExceeded, Ticket
+from tidegate import DeadlineExceeded, Ticket, testing
 from tidegate.integrations.pace import WRAP_UP
 
 pytestmark = pytest.mark.anyio
@@ -110,7 +110,7 @@ async def test_a_ten_second_task_gives_a_partial_answer_within_three(runner, age
         answer = await runner.run(agent, script(calls=20, seconds=0.4, think=0.1), cheap_model=cheap)
     print(f"{runner.name}: {answer.output} of 20, after {3 - ticket.remaining():.2f} s")
     assert ticket.remaining() > 0
-    assert answer.partial and ticket._cut
+    assert answer.partial and ticket._is_cut_short
     assert answer.output in {f"{done} done" for done in range(1, 5)}
     assert models(calls) == ["large"] * (len(calls) - 1) + ["small"]
     assert [WRAP_UP in str(call["messages"]) for call in calls] == [False] * (len(calls) - 1) + [True]
@@ -119,7 +119,7 @@ async def test_a_ten_second_task_gives_a_partial_answer_within_three(runner, age
 async def test_a_task_that_fits_is_left_alone(runner, agent, calls):
     with Ticket(60) as ticket:
         answer = await runner.run(agent, script(calls=2), cheap_model=runner.model("small"))
-    assert (answer.output, answer.partial, ticket._cut) == ("2 done", False, False)
+    assert (answer.output, answer.partial, ticket._is_cut_short) == ("2 done", False, False)
     await runner.plain(agent, script(calls=2))
     assert calls[:3] == calls[3:]
 
@@ -127,7 +127,7 @@ async def test_a_task_that_fits_is_left_alone(runner, agent, calls):
 async def test_slow_tools_are_stopped_for_the_wrap_up(runner, agent, tools, calls):
     with Ticket(60) as ticket:
         answer = await runner.run(agent, script(calls=9, seconds=FOREVER, width=3), **soon())
-    assert (answer.output, answer.partial, ticket._cut) == ("0 done", True, True)
+    assert (answer.output, answer.partial, ticket._is_cut_short) == ("0 done", True, True)
     assert (tools.started, tools.running) == (3, 0)
     assert str(calls[-1]["messages"]).count("time ran out") == 3
 
@@ -161,7 +161,7 @@ async def test_a_slow_model_gets_a_longer_wrap_up(runner, agent):
 async def test_the_ceiling_ends_a_run_whose_model_stalls(runner, agent):
     with Ticket(0.2) as ticket, pytest.raises(DeadlineExceeded):
         await runner.run(agent, script(think=5))
-    assert ticket._cut
+    assert ticket._is_cut_short
 
 
 async def test_no_tool_outlives_the_ceiling(runner, agent, tools):
@@ -203,7 +203,7 @@ async def test_a_run_without_a_cheap_model_does_not_ask(runner, agent):
 async def test_the_last_step_of_the_budget_is_the_wrap_up(runner, agent, calls):
     with Ticket() as ticket:
         answer = await runner.run(agent, script(calls=99), max_steps=4, cheap_model=runner.model("small"))
-    assert (answer.output, answer.partial, ticket._cut) == ("3 done", True, False)
+    assert (answer.output, answer.partial, ticket._is_cut_short) == ("3 done", True, False)
     assert models(calls) == ["large"] * 4
 
 
@@ -317,7 +317,7 @@ async def test_a_hand_built_graph_gives_its_last_state_at_the_ceiling(tools):
     graph = hand_built(tools, [0, 0, FOREVER])
     with Ticket(0.7) as ticket:
         answer = await LangGraph.run(graph, {"notes": []})
-    assert (answer.output, answer.partial, ticket._cut) == ({"notes": ["worked"] * 2}, True, True)
+    assert (answer.output, answer.partial, ticket._is_cut_short) == ({"notes": ["worked"] * 2}, True, True)
     assert tools.running == 0
 
 
@@ -332,3 +332,16 @@ async def test_a_hand_built_graph_keeps_to_its_steps(tools, needed, partial):
 async def test_a_cheap_model_needs_the_middleware(runner):
     with pytest.raises(ValueError, match=r"middleware=\[Pacing\(\)\]"):
         await runner.run(runner.agent([], paced=False), script(), cheap_model=runner.model("small"))
+
+
+async def test_a_run_keeps_to_a_manual_clock(runner):
+    clock = testing.ManualClock()
+
+    async def work(seconds: float) -> str:
+        """Do some work."""
+        clock.advance(20)
+        return "worked"
+
+    with clock.ticket(100):
+        answer = await runner.run(runner.agent([work]), script(calls=9))
+    assert (answer.output, answer.partial) == ("3 done", True)

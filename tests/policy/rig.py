@@ -3,9 +3,9 @@
 from math import inf
 from random import Random
 
-from tidegate.policy.flows import OFFERED, QUEUED, REFUSED, STARTED, Request
-from tidegate.policy.scheduler import Scheduler
-from tidegate.settings import Settings
+from tidegate._config.settings import Settings
+from tidegate._policy.flows import OFFERED, QUEUED, REFUSED, STARTED, Arrival, Request
+from tidegate._policy.scheduler import Scheduler
 
 
 class Rig:
@@ -15,10 +15,11 @@ class Rig:
         self.now = 0.0
         self.requests = []
 
-    def arrive(self, class_name=None, *, route="*", deadline=inf, wake=True, **fields):
-        lane = next(lane for lane in self.pool.lanes if class_name in (None, lane.name))
-        request = Request(lane.route(route), None, self.now, self.now + deadline)
-        vars(request).update(fields)
+    def arrive(self, class_name=None, *, route="*", deadline=inf, tenant=None, wake=True, **fields):
+        request_class = next(
+            request_class for request_class in self.pool.classes if class_name in (None, request_class.name)
+        )
+        request = Request(Arrival(request_class.route(route), tenant, self.now, self.now + deadline, **fields))
         self.requests.append(request)
         self.scheduler.arrive(request, self.now)
         if wake:

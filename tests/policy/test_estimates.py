@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from tidegate import RequestClass
-from tidegate.policy.flows import QUEUED, REFUSED, STARTED
-from tidegate.policy.rows import write_row
-from tidegate.policy.run_times import WINDOW, Distribution
+from tidegate._policy.flows import QUEUED, REFUSED, STARTED
+from tidegate._policy.rows import write_row
+from tidegate._policy.run_times import WINDOW, Distribution
 
 from .rig import Rig, queued, reasons
 
@@ -186,7 +186,7 @@ def test_slots_that_are_on_their_way_to_other_workers_count_as_capacity():
 
 @pytest.mark.parametrize(
     ("odd_caller", "every"),
-    [({"deadline": 0.05}, 1), ({"patience": 0}, 1), ({"deadline": 3}, 10)],
+    [({"deadline": 0.05}, 1), ({"max_wait": 0}, 1), ({"deadline": 3}, 10)],
     ids=["tiny deadlines", "no patience", "a few tight deadlines"],
 )
 def test_callers_who_ask_too_much_do_not_get_others_refused(odd_caller, every):
@@ -218,15 +218,15 @@ def test_a_late_start_is_worth_it_where_short_budgets_give_far_more_answers():
     usual, heavy = (
         Distribution([(random.lognormvariate(0, sigma), True) for _ in range(WINDOW)], 30) for sigma in (0.5, 2)
     )
-    assert heavy.needs(100, 0.8) < 1 < usual.needs(100, 0.8)
+    assert heavy.needs(30, 0.8) < 1 < min(usual.needs(30, 0.8), heavy.needs(100, 0.8))
 
 
 def test_refusals_leave_the_estimate_alone():
     rig = learned()
     rig.burst(10)
-    before = rig.scheduler.triage.outlook(rig.pool.lanes[0], rig.now)
-    rig.burst(200, patience=0)
-    assert rig.scheduler.triage.outlook(rig.pool.lanes[0], rig.now) == before
+    before = rig.scheduler.triage.outlook(rig.pool.classes[0], rig.now)
+    rig.burst(200, max_wait=0)
+    assert rig.scheduler.triage.outlook(rig.pool.classes[0], rig.now) == before
 
 
 def test_an_hour_long_stream_counts_only_as_long_as_anyone_would_wait():

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tidegate import Reason, RequestClass
-from tidegate.policy import tally as cells
-from tidegate.policy.flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED
+from tidegate._policy import tally as cells
+from tidegate._policy.flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED
 
 from .rig import Rig
 
@@ -44,8 +44,8 @@ class PolicyMachine(RuleBasedStateMachine):
         tenant=st.sampled_from([None, "x", "y"]),
         attempt=st.integers(1, 2),
         deadline=st.sampled_from([inf, inf, 0, 0.5, 4, 60]),
-        patience=st.sampled_from([inf, inf, inf, 0, 1]),
-        crowded=st.sampled_from([False] * 5 + [True]),
+        max_wait=st.sampled_from([inf, inf, inf, 0, 1]),
+        on_last_thread=st.sampled_from([False] * 5 + [True]),
     )
     def arrive(self, count, class_name, **fields):
         self.rig.burst(count, class_name, wake=False, **fields)
@@ -54,7 +54,7 @@ class PolicyMachine(RuleBasedStateMachine):
     def open_a_slot_inside(self, index, optional):
         for parent in self.pick(index, STARTED):
             fields = {"parent": parent, "optional": optional, "deadline": parent.deadline - self.rig.now}
-            self.rig.arrive(parent.route.lane.name, route="nested", wake=False, **fields)
+            self.rig.arrive(parent.route.request_class.name, route="nested", wake=False, **fields)
 
     @rule(index=picks)
     def ask_whether_to_degrade(self, index):
@@ -94,7 +94,7 @@ class PolicyMachine(RuleBasedStateMachine):
             assert all(request.wake_at() > self.rig.now for request in self.rig.having(QUEUED))
 
     def count(self, *states):
-        return Counter(request.route.lane for request in self.rig.requests if request.state in states)
+        return Counter(request.route.request_class for request in self.rig.requests if request.state in states)
 
     def slots_held(self):
         owners = set()
@@ -102,7 +102,7 @@ class PolicyMachine(RuleBasedStateMachine):
             while request.lender:
                 request = request.lender
             owners.add(request)
-        return Counter(owner.route.lane for owner in owners)
+        return Counter(owner.route.request_class for owner in owners)
 
     @invariant()
     def a_parent_lends_to_one_child_and_keeps_none_waiting_for_nothing(self):
@@ -114,18 +114,21 @@ class PolicyMachine(RuleBasedStateMachine):
     @invariant()
     def no_limit_is_passed(self):
         pool, held, waiting = self.rig.pool, self.slots_held(), self.count(QUEUED)
-        assert sum(max(held[lane], lane.rules.reserved) for lane in pool.lanes) <= pool.rules.concurrency
+        assert (
+            sum(max(held[request_class], request_class.rules.reserved) for request_class in pool.classes)
+            <= pool.rules.concurrency
+        )
         assert waiting.total() <= pool.rules.max_waiting
-        for lane in pool.lanes:
-            assert lane.held == held[lane] <= (lane.rules.cap or inf)
-            assert lane.waiting == waiting[lane] <= lane.rules.max_waiting
+        for request_class in pool.classes:
+            assert request_class.held == held[request_class] <= (request_class.rules.cap or inf)
+            assert request_class.waiting == waiting[request_class] <= request_class.rules.max_waiting
 
     @invariant()
     def no_slot_idles_while_eligible_work_waits(self):
         pool, held = self.rig.pool, self.slots_held()
-        for lane in self.count(QUEUED):
-            kept = sum(max(held[other], other.rules.reserved) for other in pool.lanes if other is not lane)
-            assert held[lane] == min(pool.rules.concurrency - kept, lane.rules.cap or inf)
+        for request_class in self.count(QUEUED):
+            kept = sum(max(held[other], other.rules.reserved) for other in pool.classes if other is not request_class)
+            assert held[request_class] == min(pool.rules.concurrency - kept, request_class.rules.cap or inf)
 
     @invariant()
     def fates_are_final_and_expired_work_never_starts(self):
@@ -149,18 +152,18 @@ class PolicyMachine(RuleBasedStateMachine):
         assert (rig.pool.held, rig.pool.waiting, rig.pool.holding) == (0, 0, {})
         ended, refused = (
             self.count(ENDED),
-            Counter(each.route.lane for each in rig.having(REFUSED) if not each.optional),
+            Counter(each.route.request_class for each in rig.having(REFUSED) if not each.arrival.optional),
         )
-        for lane in rig.pool.lanes:
-            tally = lane.tally
+        for request_class in rig.pool.classes:
+            tally = request_class.tally
             assert tally[cells.RUNNING] == tally[cells.WAITING] == tally[cells.WAITING_RETRIES] == 0
-            retries = [each for each in rig.requests if each.route.lane is lane and each.attempt > 1]
+            retries = [each for each in rig.requests if each.route.request_class is request_class and each.attempt > 1]
             assert tally[cells.RETRIES] == len(retries)
-            assert not any(each.held or each.waiting or each.queued_flows for each in lane.tenants.values())
-            assert not any(route.backlogged or route.backlogged_held for route in lane.routes.values())
-            assert sum(tally[cells.WAITS :][: cells.BUCKETS]) == ended[lane]
-            assert sum(tally[cells.SERVICES :][: cells.BUCKETS]) == ended[lane]
-            assert sum(tally[cell] for cell in cells.SHED.values()) == refused[lane]
+            assert not any(each.held or each.waiting or each.queued_flows for each in request_class.tenants.values())
+            assert not any(route.backlogged or route.backlogged_held for route in request_class.routes.values())
+            assert sum(tally[cells.WAITS :][: cells.BUCKETS]) == ended[request_class]
+            assert sum(tally[cells.SERVICES :][: cells.BUCKETS]) == ended[request_class]
+            assert sum(tally[cell] for cell in cells.SHED.values()) == refused[request_class]
 
 
 TestPolicy = PolicyMachine.TestCase

@@ -3,9 +3,9 @@
 import pytest
 
 from tidegate import RequestClass
-from tidegate.policy.claims import review
-from tidegate.policy.flows import QUEUED, REFUSED, STARTED
-from tidegate.policy.rows import write_row
+from tidegate._policy.flows import QUEUED, REFUSED, STARTED
+from tidegate._policy.pending import review
+from tidegate._policy.rows import write_row
 
 from .rig import Rig, queued, reasons
 
@@ -180,5 +180,5 @@ def test_flows_stay_bounded_however_many_tenants_come():
     rig = Rig(4, max_waiting=50)
     for tenant in range(20_000):
         rig.arrive(tenant=str(tenant))
-    assert len(rig.pool.lanes[0].any_route.flows) < 1200
+    assert len(rig.pool.classes[0].any_route.flows) < 1200
     assert len(rig.having(QUEUED)) == 50

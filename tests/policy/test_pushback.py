@@ -9,9 +9,9 @@ from tests.benchmarks import provider
 from tests.benchmarks.proxy_model import TUNINGS, ProxySimulation
 from tests.benchmarks.workloads import STANDARD
 from tidegate import Gate, RequestClass
-from tidegate.policy.flows import STARTED
-from tidegate.simulation.outcome import figures
-from tidegate.simulation.simulator import GateSimulation
+from tidegate._policy.flows import STARTED
+from tidegate._simulation.outcome import figures
+from tidegate._simulation.simulator import GateSimulation
 
 from .rig import Rig, queued
 

@@ -5,9 +5,9 @@ import pytest
 from tests.benchmarks.proxy_model import TUNINGS
 from tests.benchmarks.simulated import compare, mean_figures, play_gate, prediction_error, returners
 from tests.benchmarks.workloads import STANDARD, VARIED
-from tidegate.policy import burst, triage
-from tidegate.simulation.outcome import figures
-from tidegate.simulation.simulator import GateSimulation
+from tidegate._policy import burst, triage
+from tidegate._simulation.outcome import figures
+from tidegate._simulation.simulator import GateSimulation
 
 # Not the seeds that the constants were chosen on.
 SEEDS = (101, 102)

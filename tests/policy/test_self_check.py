@@ -3,14 +3,14 @@
 import pytest
 
 from tidegate import RequestClass
-from tidegate.policy.flows import STARTED
-from tidegate.policy.tally import LATE_REFUSALS, NEEDLESS_REFUSALS
+from tidegate._policy.flows import STARTED
+from tidegate._policy.tally import LATE_REFUSALS, NEEDLESS_REFUSALS
 
 from .rig import Rig, queued, reasons
 
 
 def counts(rig):
-    tally = rig.pool.lanes[0].tally
+    tally = rig.pool.classes[0].tally
     return tally[NEEDLESS_REFUSALS], tally[LATE_REFUSALS]
 
 
@@ -55,7 +55,7 @@ def test_a_slot_that_goes_to_a_lower_class_counts_as_idle():
 
 def test_a_caller_who_would_not_wait_is_not_refused_needlessly():
     rig = taught()
-    rig.burst(5, patience=0)
+    rig.burst(5, max_wait=0)
     serve(rig, 0.1)
     assert counts(rig) == (0, 0)
 
@@ -81,4 +81,4 @@ def test_late_refusals_shorten_the_queue():
     for _ in range(20):
         rig.burst(2)
         rig.advance(6)
-    assert rig.pool.lanes[0].correction.factor < 1
+    assert rig.pool.classes[0].correction.factor < 1

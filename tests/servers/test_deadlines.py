@@ -93,3 +93,12 @@ def test_our_errors_after_the_headers_break_the_response_off(probe, error):
         call.response.read()
     probe.until_logged("ended a response early")
     probe.assert_clean()
+
+
+# On asyncio's own loop, reading a large body starts the connection's next request in the context of this one.
+@on(("uvicorn", "--loop", "asyncio", "--http", "h11"), ("uvicorn", "--loop", "asyncio", "--http", "httptools"))
+def test_the_next_request_on_a_connection_sees_no_deadline_of_the_last(probe):
+    probe.install(routes=["/run"], deadline=60)
+    first = probe.send(body=bytes(2_000_000), read=1)
+    assert first.json["remaining"] > 0
+    assert probe.send("/other", over=first).json["remaining"] is None

@@ -20,7 +20,9 @@ from queue import Queue
 from random import Random
 from typing import NamedTuple
 
-from tidegate import DeadlineExceeded, Gate, RequestClass, asgi, current_ticket, metrics, positions, wsgi
+from tidegate import DeadlineExceeded, Gate, RequestClass, asgi, current_ticket, wsgi
+from tidegate._core import positions
+from tidegate._report import prometheus as metrics
 
 CONCURRENCY = 16
 TURNS_A_RUN = 16

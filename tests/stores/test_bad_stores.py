@@ -8,7 +8,7 @@ import redis
 
 from tests.support.servers import until
 from tidegate import Gate, RequestClass
-from tidegate.policy.rows import read_row
+from tidegate._policy.rows import read_row
 
 from .conftest import Workers
 
@@ -50,9 +50,9 @@ def test_only_rows_of_this_format_are_read(row):
 def test_a_bad_row_is_ignored_and_logged(workers, damage, caplog):
     gate, other = workers.start(2, 1)
     if workers.store.startswith("host"):
-        board = other._engine.store._board
-        with other._engine.turn:
-            board.write_row(board.seat, b"\xff\x00" if damage == "garbage" else marshal.dumps((99, True, [])))
+        shared = other._engine.store._keeper.shared
+        with other._engine.transaction:
+            shared.write_row(shared.index, b"\xff\x00" if damage == "garbage" else marshal.dumps((99, True, [])))
     else:
         with redis.Redis.from_url(workers.store) as client:
             now = client.time()[0] * 1000

@@ -104,7 +104,7 @@ def test_a_new_worker_knows_how_long_runs_take(workers):
         with old.slot():
             sleep(0.02)
     [new] = workers.start(1, 1)
-    runs = new._engine.lane(None).any_route.run_times.runs
+    runs = new._engine.request_class(None).any_route.run_times.runs
     until(lambda: len(runs) == 3)
     assert min(seconds for seconds, _ in runs) >= 0.02
 

@@ -11,6 +11,7 @@ import pytest
 
 from tidegate import DeadlineExceeded, Gate, Overloaded, RequestClass, current_ticket
 
+from .apps import admitted
 from .test_slots import assert_clean, backends, hold, until_waiting, use
 
 
@@ -43,7 +44,7 @@ class Leaves:
 def test_a_nested_slot_inherits_and_borrows():
     gate = Gate(1, classes=[RequestClass("high"), RequestClass("low", rate="1/hour")])
     with gate.slot("low", deadline=50, tenant="t"), gate.slot(deadline=500), gate.slot() as inner:
-        assert (inner.route.lane.name, inner.tenant, gate.snapshot().running) == ("low", "t", 1)
+        assert (admitted(gate), inner._admission.tenant, gate.snapshot().running) == ({"low": 3}, "t", 1)
         assert inner.remaining() <= 50
     assert_clean(gate)
 
@@ -167,7 +168,7 @@ def test_shed_children_are_reported():
         if item == "refused":
             raise Overloaded
         if item == "last":
-            parent.call_off()
+            parent._admission.call_off()
         return item.upper()
 
     async def main():

@@ -5,7 +5,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tidegate import DEADLINE_HEADERS, Gate
-from tidegate.wire.headers import readers
+from tidegate._wire.headers import readers
 
 from .apps import PROTOCOLS, Service, admitted, held
 

@@ -38,7 +38,7 @@ def test_an_observing_gate_runs_everything_and_says_what_it_would_have_shed(capl
     for visit in visits:
         visit.leave()
     assert_clean(gate)
-    until(gate._engine._observer.engine.is_idle)
+    until(gate._observer.engine.is_idle)
 
 
 def test_an_observing_gate_sees_a_wait_run_out_without_further_traffic():

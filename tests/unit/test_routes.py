@@ -8,8 +8,8 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.routing import Map, Rule
 
 from tidegate import HEALTH_PATHS, Gate, RequestClass
-from tidegate.patterns import parse_pattern
-from tidegate.wire.router import Router
+from tidegate._config.patterns import parse_pattern
+from tidegate._wire.router import Router
 
 from .apps import PROTOCOLS, Service, admitted, held
 

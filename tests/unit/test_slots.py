@@ -190,7 +190,7 @@ def test_every_shed_reaches_the_hook_and_the_log_sums_up_a_flood(caplog):
         with pytest.raises(Overloaded), gate.slot(tenant="a\nb", wait=False):
             pass
     free()
-    gate._engine.log.sum_up()
+    gate._log.sum_up()
     lines = [line for line in caplog.messages if "flooded" in line]
     assert [(record.reason, record.tenant) for record in records] == [("queue_full", "a\nb")] * 100
     assert len(lines) == 21 and lines[-1].startswith("80 more not logged")

@@ -20,14 +20,14 @@ _COPIES = 4
 
 # A busy machine must not look like a store that is down, or like a worker that lets its turn lapse.
 PATIENT = {
-    "stores.redis_link._TIMEOUT": 30,
-    "stores.redis_link.LEASE": 60,
-    "stores.host._STUCK": 30,
-    "policy.peers.TURN": 30,
-    "policy.claims.TURN": 30,
+    "_stores.redis_link._TIMEOUT": 30,
+    "_stores.redis_link.LEASE": 60,
+    "_stores.host._STUCK": 30,
+    "_policy.peers.KEEP_SLOT_FOR": 30,
+    "_policy.pending.KEEP_SLOT_FOR": 30,
 }
 LEASE = 2.0
-SHORT_LEASE = {"stores.redis_link.LEASE": LEASE, "stores.redis_link.HEARTBEAT": 0.2}
+SHORT_LEASE = {"_stores.redis_link.LEASE": LEASE, "_stores.redis_link.HEARTBEAT": 0.2}
 
 
 def as_shipped(*names):

@@ -23,7 +23,7 @@ from .site import PATIENT, SHORT_LEASE, as_shipped
 LONG = "TIDEGATE_CHAOS_REQUESTS" in os.environ
 REQUESTS = int(os.environ.get("TIDEGATE_CHAOS_REQUESTS", 1500))
 SEED = int(os.environ.get("TIDEGATE_CHAOS_SEED", 1))
-CONSTANTS = dict.fromkeys(PATIENT) if LONG else {**as_shipped("TURN"), **SHORT_LEASE}
+CONSTANTS = dict.fromkeys(PATIENT) if LONG else {**as_shipped("KEEP_SLOT_FOR"), **SHORT_LEASE}
 CONCURRENCY = 6
 
 
@@ -101,7 +101,7 @@ def test_32_workers_after_one_slot_all_make_progress(site, kind):
     def command(*_):
         return [sys.executable, "-m", "tests.workers.apps.contend", workers, rounds]
 
-    env = site.env(1, site.store(kind), CONSTANTS if LONG else as_shipped("TURN"))
+    env = site.env(1, site.store(kind), CONSTANTS if LONG else as_shipped("KEEP_SLOT_FOR"))
     with launch("contenders", command, env=env, ready=lambda _: True) as contenders:
         while (ended := len(site.names("end"))) < workers * rounds:
             until(lambda: len(site.names("end")) > ended, explain=contenders.log)

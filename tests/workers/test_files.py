@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.servers import until
-from tidegate.stores.files import ring
+from tidegate._stores.files import ring
 
 
 def test_a_new_server_removes_the_files_of_dead_ones_only(site):

@@ -19,7 +19,7 @@ PASSWORD = "s3cr3t/p@ss"
 @pytest.mark.parametrize("name", ["uvicorn", "gunicorn-gevent"])
 def test_no_request_fails_while_redis_is_paused_stopped_and_restarted_empty(site, name):
     redis = site.redis()
-    constants = {**as_shipped("_TIMEOUT", "TURN"), "stores.redis_link.HEARTBEAT": 0.3}
+    constants = {**as_shipped("_TIMEOUT", "KEEP_SLOT_FOR"), "_stores.redis_link.HEARTBEAT": 0.3}
     app = site.serve(name, 4, url_of(redis), workers=2, constants=constants)
     workers = app.workers()
 

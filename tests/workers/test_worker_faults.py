@@ -36,7 +36,7 @@ def test_a_run_that_blocks_its_loop_for_three_leases_keeps_its_slot(site, name):
 
 
 def test_the_waiters_of_a_blocked_loop_strand_no_slot(site, kind):
-    blocked, other = site.pair(kind, constants=as_shipped("TURN"))
+    blocked, other = site.pair(kind, constants=as_shipped("KEEP_SLOT_FOR"))
     holder = other.hold()
     stranded = [blocked.queue("/high") for _ in range(2)]
     other.until(all_waiting=2)
@@ -52,7 +52,7 @@ def test_the_waiters_of_a_blocked_loop_strand_no_slot(site, kind):
 
 
 def test_the_waiters_of_a_stopped_worker_strand_no_slot(site, kind):
-    stopped, other = site.pair(kind, constants=as_shipped("TURN", "_STUCK"))
+    stopped, other = site.pair(kind, constants=as_shipped("KEEP_SLOT_FOR", "_STUCK"))
     holder = other.hold()
     stranded = stopped.queue("/high")
     other.until(all_waiting=1)

@@ -3,10 +3,11 @@
 from contextlib import suppress
 from math import inf
 
-from .. import waking
-from ..errors import DeadlineExceeded
-from ..gate_ticket import GateTicket
-from ..wire.framing import bytes_promised
+from .._config.errors import DeadlineExceeded
+from .._core.admission import Admission
+from .._core.ticket import GateTicket
+from .._runtime import waking
+from .._wire.framing import bytes_promised
 from .exchange import Exchange, ends_body
 from .listener import Listener
 from .types import App, Message, Scope
@@ -15,7 +16,7 @@ from .types import App, Message, Scope
 _GRACE = 0.05
 
 
-async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: Listener, ticket: GateTicket) -> None:
+async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: Listener, admission: Admission) -> None:
     caller_left = told = spared = False
     owed = inf  # bytes, until the caller has the whole answer
     alarm = waking.async_alarm()
@@ -29,12 +30,12 @@ async def run_cancellable(app: App, scope: Scope, exchange: Exchange, listener: 
     def call_off() -> None:
         nonlocal told
         listener.on_hang_up = None
-        ticket.call_off()
+        admission.call_off()
         told = exchange.uploaded and listener.tell_of_hang_up()
 
     async def cancel_when_due() -> None:
         with suppress(TimeoutError):
-            async with ticket._timeout(ticket.remaining()):
+            async with admission.engine.timeout(GateTicket(admission).remaining()):
                 while not caller_left:
                     await alarm.sleep(3600)
         if not caller_left:

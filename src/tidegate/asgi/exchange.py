@@ -6,13 +6,13 @@ from contextlib import suppress
 from time import monotonic
 from types import CoroutineType
 
-from .. import waking
-from ..errors import DeadlineExceeded, Overloaded
-from ..gate_ticket import GateTicket
-from ..waking import running_loop
-from ..wire import answers, error_pages
-from ..wire.answers import Answer
-from ..wire.door import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Door
+from .._config.errors import DeadlineExceeded, Overloaded
+from .._core.admission import Admission, Outcome
+from .._runtime import waking
+from .._runtime.waking import running_loop
+from .._wire import answers, error_pages
+from .._wire.answers import Answer
+from .._wire.routing import DOWNLOAD_RATE, DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE, Routing
 from . import eager
 from .listener import Listener
 from .types import Message, Receive, Scope, Send
@@ -28,12 +28,12 @@ class Exchange:
     _sent = 0
     _last_chunk = 0
 
-    def __init__(self, door: Door, scope: Scope, receive: Receive, send: Send) -> None:
-        self._door = door
+    def __init__(self, routing: Routing, scope: Scope, receive: Receive, send: Send) -> None:
+        self._routing = routing
         self._scope = scope
         self._source = receive
         self._sink = send
-        self.ticket: GateTicket | None = None
+        self.admission: Admission | None = None
         self.listener: Listener | None = None
         self.status = 0  # of the response, once it has started
         self.complete = False
@@ -42,11 +42,15 @@ class Exchange:
         self._asyncio = running_loop() is not None
         self.uploaded = False
 
+    def outcome(self) -> Outcome:
+        """How the run has ended, if the app has returned without an exception."""
+        return Outcome.FAILED if self.status >= 400 else Outcome.FINISHED if self.complete else Outcome.ABANDONED
+
     def listen(self) -> Listener:
         """Start to listen for a hang-up, unless we do already."""
         if self.listener is None:
-            assert self.ticket is not None
-            self.listener = Listener(self._source, self._door.engine, self.ticket)
+            assert self.admission is not None
+            self.listener = Listener(self._source, self.admission)
             self._source = self.listener.receive
         return self.listener
 
@@ -113,23 +117,23 @@ class Exchange:
             if linger:
                 # Data for a stream that has ended makes hypercorn drop the connection, with all its other streams.
                 await self.send({"type": "http.response.body", "body": body, "more_body": True})
-                await self._drain(self._door.stall_seconds)
+                await self._drain(self._routing.stall_seconds)
                 body = b""
             await self.send({"type": "http.response.body", "body": body})
 
     def _in_place_of(self, status: int) -> Answer | None:
         """A mounted or wrapped app makes its own error page for our exceptions before we can catch them."""
-        ticket = self.ticket
-        assert ticket is not None
+        admission = self.admission
+        assert admission is not None
         if self.stalled:
-            return answers.upload_stalled(ticket.route.lane.name)
-        return error_pages.in_place_of_500(ticket, self._door.status_code) if status == 500 else None
+            return answers.upload_stalled(admission.route.request_class.name)
+        return error_pages.in_place_of_500(admission, self._routing.status_code) if status == 500 else None
 
     async def _receive_slowly(self, rest: Awaitable[Message]) -> Message:
         while True:
             began, sent = monotonic(), self._sent
             try:
-                async with waking.timeout(self._door.stall_seconds - self._upload_debt):
+                async with waking.timeout(self._routing.stall_seconds - self._upload_debt):
                     return await rest
             except TimeoutError:
                 if self._sent == sent:
@@ -146,7 +150,7 @@ class Exchange:
         unread = last and not self.uploaded and self._has_body()
         stop_reading = waking.spawn(self._discard_quietly) if unread else None
         try:
-            async with waking.timeout(self._door.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
+            async with waking.timeout(self._routing.stall_seconds + max(size, self._last_chunk) / DOWNLOAD_RATE):
                 await (rest if self._asyncio else _in_own_task(rest))
         except TimeoutError:
             self.stalled = True

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from .. import native, waking
-from ..engine import Engine
-from ..gate_ticket import GateTicket
-from ..policy.flows import STARTED
+from .._core.admission import Admission, Outcome
+from .._policy.flows import STARTED
+from .._runtime import native, waking
 from .types import Message, Receive
 
 # Bytes of body kept for all of a process's waiters, and for one. Past either, the rest stays with the server.
@@ -30,29 +29,27 @@ budget = _Budget()
 
 
 class Listener:
-    """Reads ahead while the ticket waits, and then replays.
+    """Reads ahead while the request waits, and then replays.
 
     A read in progress is left to end, because outer middleware may lose a message when it is cancelled.
     """
 
     __slots__ = (
+        "_admission",
         "_alarms",
         "_cancel",
         "_closed",
-        "_engine",
         "_error",
         "_kept",
         "_reading",
         "_size",
         "_source",
-        "_ticket",
         "on_hang_up",
     )
 
-    def __init__(self, source: Receive, engine: Engine, ticket: GateTicket) -> None:
+    def __init__(self, source: Receive, admission: Admission) -> None:
         self._source = source
-        self._engine = engine
-        self._ticket = ticket
+        self._admission = admission
         # For a run that ends when its caller leaves.
         self.on_hang_up: Callable[[], None] | None = None
         self._kept: list[Message] = []
@@ -100,7 +97,7 @@ class Listener:
 
     async def _read_ahead(self, whole: bool = False) -> None:
         try:
-            while (self._ticket.state < STARTED or self._ticket.route.lane.cancellable) and (
+            while (self._admission.state < STARTED or self._admission.route.request_class.cancellable) and (
                 whole or (self._size < BYTES_EACH and budget.used < TOTAL_BYTES)
             ):
                 message = await self._source()
@@ -130,8 +127,8 @@ class Listener:
     def _hang_up(self) -> None:
         if self.on_hang_up:
             self.on_hang_up()
-        elif self._ticket.state < STARTED:
-            self._engine.abandon(self._ticket)
+        elif self._admission.state < STARTED:
+            self._admission.engine.release(self._admission, Outcome.ABANDONED)
 
     def _account(self, size: int) -> None:
         self._size += size

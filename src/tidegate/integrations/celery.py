@@ -13,7 +13,7 @@ from celery.canvas import Signature
 from celery.result import AsyncResult
 from redis import Redis
 
-from ..settings import checked_name
+from .._config.settings import checked_name
 from .backlog.bound import Bound, JobDeadline, Offer, Options, Reading, Stamp
 from .backlog.ledger import Ledger, MemoryLedger, RedisLedger, start_job
 from .backlog.lists import Lists

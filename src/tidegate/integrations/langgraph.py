@@ -15,8 +15,8 @@ from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.errors import GraphRecursionError
 from langgraph.pregel import Pregel
 
-from ..durations import Duration
-from ..errors import DeadlineExceeded
+from .._config.durations import Duration
+from .._config.errors import DeadlineExceeded
 from .pace import MAX_STEPS, WRAP_UP, Answer, Pace
 
 __all__ = ["Answer", "Pacing", "run"]

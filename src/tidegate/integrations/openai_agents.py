@@ -24,7 +24,7 @@ from agents import (
 )
 from agents.tool_context import ToolContext
 
-from ..durations import Duration
+from .._config.durations import Duration
 from .pace import MAX_STEPS, WRAP_UP, Answer, Pace
 
 __all__ = ["Answer", "run"]

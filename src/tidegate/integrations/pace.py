@@ -4,12 +4,11 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from math import inf
-from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from ..durations import Duration, in_seconds
-from ..errors import DeadlineExceeded
-from ..ticket import Ceiling, Ticket, current_ticket
+from .._config.durations import Duration, in_seconds
+from .._config.errors import DeadlineExceeded
+from .._core.ticket import Ceiling, current_ticket
 
 MAX_STEPS = 25
 WRAP_UP = "No more tools can be used. Give your best answer now from what you have, and say what is left undone."
@@ -50,12 +49,13 @@ class Pace(Generic[Model]):
         if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
             raise ValueError(f"max_steps={max_steps!r} must be a whole number of model calls, 1 or more")
         self._ticket = current_ticket()
-        now, left = monotonic(), self._ticket.remaining()
+        self._clock = self._ticket._clock
+        now, left = self._clock(), self._ticket.remaining()
         ends_at = min(inf if left is None else now + left, _tool_ends_at.get())
         left = max(ends_at - now, 0)
         self._margin = _seconds("margin", margin, default=min(left / 20, 1))
         self._answer_by = ends_at - self._margin
-        self._work = Ticket(self._answer_by - now - _seconds("wrap_up", wrap_up, default=min(left / 4, 30)))
+        self._work = self._ticket._like(self._answer_by - now - _seconds("wrap_up", wrap_up, default=min(left / 4, 30)))
         self._learns_wrap_up = wrap_up is None
         self._working_steps = self._work.steps(max_steps - 1)
         self._max_steps = max_steps
@@ -79,11 +79,11 @@ class Pace(Generic[Model]):
         if self._steps == self._max_steps:
             raise self._out_of_steps(f"the model gave no answer in max_steps={self._max_steps} calls")
         self._steps += 1
-        self._asked_at = monotonic()
-        if self._work._cut or next(self._working_steps, None) is None:
+        self._asked_at = self._clock()
+        if self._work._is_cut_short or next(self._working_steps, None) is None:
             self.wrapping_up = True
-        if self._work._cut:
-            self._ticket._cut = True
+        if self._work._is_cut_short:
+            self._ticket._cut_short()
             self.model = self._cheap_model
 
     async def tool(self, call: Callable[[], Awaitable[Value]], instead: Callable[[str], Value]) -> Value:
@@ -92,7 +92,7 @@ class Pace(Generic[Model]):
             return instead(_NOT_RUN)
         if self._learns_wrap_up and self._asked_at is not None:
             # The wrap-up is one more model call, with more to read and to write than the one that just ended.
-            self._work.deadline = min(self._work.deadline, self._answer_by - 1.5 * (monotonic() - self._asked_at))
+            self._work._deadline = min(self._work.deadline, self._answer_by - 1.5 * (self._clock() - self._asked_at))
             self._asked_at = None
         note = _NOT_RUN
         token = _tool_ends_at.set(self._work.deadline)
@@ -101,16 +101,16 @@ class Pace(Generic[Model]):
                 note = _STOPPED
                 return await call()
         except DeadlineExceeded:
-            if not self._work._cut:
+            if not self._work._is_cut_short:
                 raise
-            self._ticket._cut = True
+            self._ticket._cut_short()
             return instead(note)
         finally:
             _tool_ends_at.reset(token)
 
     def answer(self, output: Any, result: Result) -> Answer[Result]:
         # A tool's result can be the output, so a stopped tool may end the run without a wrap-up.
-        return Answer(output, self.wrapping_up or self._work._cut, result)
+        return Answer(output, self.wrapping_up or self._work._is_cut_short, result)
 
 
 def _seconds(name: str, value: Duration | None, default: float) -> float:

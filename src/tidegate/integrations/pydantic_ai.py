@@ -16,7 +16,7 @@ from pydantic_ai.messages import ModelRequest, UserContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.usage import UsageLimits
 
-from ..durations import Duration
+from .._config.durations import Duration
 from .pace import MAX_STEPS, WRAP_UP, Answer, Pace
 
 __all__ = ["Answer", "run"]

@@ -14,8 +14,8 @@ from rq import Queue, get_current_job
 from rq.job import Job
 from rq.utils import import_attribute
 
-from ..errors import DeadlineExceeded
-from ..ticket import Ticket
+from .._config.errors import DeadlineExceeded
+from .._core.ticket import Ticket
 from .backlog.bound import Bound, JobDeadline, Offer, Options, Reading, Stamp
 from .backlog.ledger import Ledger, RedisLedger, start_job
 from .backlog.lists import Lists

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from wsgiref.types import WSGIEnvironment
 
-from .. import native
+from .._runtime import native
 
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv in Linux's tcp_info, in ms
 _TCP_INFO = getattr(socket, "TCP_INFO", None) if sys.platform == "linux" else None

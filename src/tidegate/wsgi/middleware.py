@@ -7,18 +7,19 @@ from time import monotonic, sleep
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..errors import Reason
-from ..gate import Gate
-from ..gate_ticket import GateTicket
-from ..policy.flows import REFUSED, STARTED, Route
-from ..settings import count
-from ..shed_log import logger
-from ..ticket import CURRENT
-from ..wire import answers, error_pages
-from ..wire.answers import Answer
-from ..wire.door import Door, Options, Page
-from ..wire.headers import BadHeader
-from ..wire.view import RequestView
+from .._config.errors import Reason
+from .._config.settings import count
+from .._core import current
+from .._core.admission import Outcome
+from .._core.gate import Gate
+from .._policy.flows import REFUSED, STARTED, Route
+from .._policy.tally import UNMATCHED
+from .._report.shed_log import logger
+from .._wire import answers, error_pages
+from .._wire.answers import Answer
+from .._wire.headers import BadHeader, Terms
+from .._wire.routing import Options, Page, Routing
+from .._wire.view import RequestView
 from . import connection, watchdog
 from .run import Run, activity, occupied
 from .threads import count_threads, count_workers
@@ -47,41 +48,45 @@ class GateMiddleware:
         self, app: WSGIApplication, *, gate: Gate, threads: int | None = None, **options: Unpack[Options]
     ) -> None:
         self.app = app
-        self._door = Door.checked(gate, options)
-        self._engine = self._door.engine
+        self._routing = Routing.checked(gate, options)
+        self._engine = self._routing.engine
         self._given_threads = None if threads is None else count("threads", threads, least=1)
         self._threads = 0.0
-        self._readers = [(_environ_key(name), read) for name, read in self._door.readers.items()]
+        self._readers = [(_environ_key(name), read) for name, read in self._routing.readers.items()]
         error_pages.listen()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        run = Run(self._door, environ, start_response)
+        run = Run(self._routing, environ, start_response)
         answer = self._admit(run, environ)
         if answer is not None:
             return run.answer(answer)
-        if run.ticket is None:
+        if run.admission is None:
             return self.app(environ, start_response)
-        run.context.run(CURRENT.set, run.ticket)
+        run.context.run(run.make_current)
         return run.call(self.app)
 
     def _admit(self, run: Run, environ: WSGIEnvironment) -> Answer | None:
-        """The answer to give in the app's place, or None with `run.ticket` set if the request has a slot."""
-        door, engine = self._door, self._engine
-        if door.settings is not engine.settings:
-            door.follow_settings()
+        """The answer to give in the app's place, or None with `run.admission` set if the request has a slot."""
+        routing, engine = self._routing, self._engine
+        if routing.settings is not engine.settings:
+            routing.follow_settings()
         method, path = environ["REQUEST_METHOD"].upper(), environ.get("PATH_INFO", "")
         if not path.isascii():
             path = path.encode("latin-1", "replace").decode(errors="replace")
-        route, tenant = door.match(method, path), None
+        route, tenant = routing.match(method, path), None
         if method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in environ:
             route = Page.EXEMPT
-        if door.has_hooks and not isinstance(route, Page):
-            route, tenant = door.ask_hooks(route, RequestView(method, path or "/", environ, _read_headers))
+        # A WSGI server never passes a context on, so any request in this one is the same, seen by other middleware.
+        outer = current.INNERMOST.get()
+        if outer.request is not None and type(route) is not Page and routing.has_slot(outer):
+            return None
+        if routing.has_hooks and not isinstance(route, Page):
+            route, tenant = routing.ask_hooks(route, RequestView(method, path or "/", environ, _read_headers))
         if type(route) is not Route:
             if route is None:
-                engine.count_unmatched()
+                engine.count(None, UNMATCHED)
             elif isinstance(route, Page) and route is not Page.EXEMPT:
-                return door.page(route, environ.get("QUERY_STRING", ""), environ.get("HTTP_ACCEPT", ""))
+                return routing.page(route, environ.get("QUERY_STRING", ""), environ.get("HTTP_ACCEPT", ""))
             return None
 
         socket = run.socket = connection.find_socket(environ)
@@ -89,60 +94,66 @@ class GateMiddleware:
         now = engine.clock()
         age = self._age_by_proxy(environ, now) if measured is None else measured
         arrived = now - age if age > _TICK else now
-        ticket = GateTicket(route, tenant, arrived, arrived + route.lane.deadline)
-        ticket.backlog = now - arrived
+        terms = Terms()
         try:
             for key, read in self._readers:
                 if key in environ:
-                    read(ticket, environ[key])
+                    read(terms, environ[key])
         except BadHeader as error:
-            if door.enforce:
-                return answers.final(400, None, str(error), route.lane.name)
+            if routing.enforce:
+                return answers.final(400, None, str(error), route.request_class.name)
 
-        if (
-            (measured is None or measured > _TICK)
-            and socket is not None
-            and door.enforce
-            and connection.caller_left(socket)
-        ):
-            engine.turn_away(ticket, Reason.ABANDONED)
-        else:
-            self._enter(run, ticket, environ, now, activity.busy_since if measured is None else arrived)
-        if ticket.state == REFUSED:
-            run.end()
-            engine.report(ticket)
-            return answers.for_ticket(ticket, door.status_code)
+        try:
+            threads = self._threads or self._learn_threads(environ)
+            if threads == 1:
+                terms.max_wait = 0.0
+            else:
+                # One thread must stay free to say no, and to answer the health check.
+                occupied.add(id(run))
+            is_last = len(occupied) >= threads > 1 and routing.enforce
+            arrival = terms.arrival(route, tenant, arrived, now - arrived, is_last)
+            may_have_left = (measured is None or measured > _TICK) and routing.enforce
+            if may_have_left and socket is not None and connection.caller_left(socket):
+                arrival = arrival._replace(refusal=(Reason.ABANDONED, 0.0))
+            elif is_last and self._another_thread_comes_free(
+                run, threads, now, arrived if measured is not None else None
+            ):
+                arrival = arrival._replace(on_last_thread=False)
+            enclosing = None if outer.request is None else current.first_admission(outer)
+            admission = run.admission = engine.admit(arrival, engine.clock() if is_last else now, enclosing)
+            if admission.state < STARTED:
+                engine.block(admission, None if socket is None else partial(connection.caller_left, socket))
+        except BaseException:
+            run.end(Outcome.ABANDONED)
+            raise
+        if admission.state == REFUSED:
+            run.end(Outcome.ABANDONED)
+            return answers.for_refusal(admission, routing.status_code)
 
-        if ticket.deadline != inf:
-            environ["HTTP_X_DEADLINE_MS"] = f"{int((ticket.deadline - ticket.started) * 1000 + 1e-3)}"
-        elif door.enforce:
+        if admission.deadline != inf:
+            environ["HTTP_X_DEADLINE_MS"] = f"{int((admission.deadline - admission.started) * 1000 + 1e-3)}"
+        elif routing.enforce:
             environ.pop("HTTP_X_DEADLINE_MS", None)
         if socket is not None:
             if has_body(environ):
-                run.upload = environ["wsgi.input"] = Upload(environ["wsgi.input"], door.stall_seconds)
+                run.upload = environ["wsgi.input"] = Upload(environ["wsgi.input"], routing.stall_seconds)
             watchdog.watch(run)
         return None
 
-    def _enter(self, run: Run, ticket: GateTicket, environ: WSGIEnvironment, now: float, backlog_since: float) -> None:
-        threads = self._threads or self._learn_threads(environ)
-        run.ticket = ticket
-        if threads == 1:
-            ticket.patience = 0.0
-        else:
-            # One thread must stay free to say no, and to answer the health check.
-            occupied.add(id(run))
+    def _another_thread_comes_free(self, run: Run, threads: float, now: float, arrived: float | None) -> bool:
+        """A burst of quick requests takes every thread for a moment only, so it is not refused for lack of one."""
+        backlog_since = activity.busy_since if arrived is None else arrived
+        until = min(self._engine.scheduler.pool.last_start + _PAUSE, backlog_since + _OLDEST_BACKLOG)
+        until += monotonic() - now
+        _pausing.append(run)
         try:
-            if len(occupied) >= threads > 1 and self._door.enforce:
-                until = min(self._engine.scheduler.pool.last_start + _PAUSE, backlog_since + _OLDEST_BACKLOG)
-                ticket.crowded = not _another_thread_comes_free(run, threads, until - now)
-                now = self._engine.clock()
-            self._engine.enter(ticket, now)
-            if ticket.state != STARTED and ticket.state != REFUSED:
-                socket = run.socket
-                self._engine.block(ticket, None if socket is None else partial(connection.caller_left, socket))
-        except BaseException:
-            run.end()
-            raise
+            while _pausing[0] is not run or len(occupied) - len(_pausing) >= threads - 1:
+                if monotonic() >= until:
+                    return False
+                sleep(0.001)
+            return True
+        finally:
+            _pausing.remove(run)
 
     def _age_by_proxy(self, environ: WSGIEnvironment, now: float) -> float:
         """The header can be forged or come from a wrong clock, so believe only as much as we have been busy."""
@@ -162,7 +173,7 @@ class GateMiddleware:
         # A test client looks like a sync worker, and says nothing of the server that the app will run on.
         if threads > 1 or connection.find_socket(environ) is not None:
             self._threads = threads
-            most, concurrency = max(1, threads - 1) * count_workers(), self._door.settings.concurrency
+            most, concurrency = max(1, threads - 1) * count_workers(), self._routing.settings.concurrency
             if most < concurrency:
                 logger.warning(
                     "gate %r can never reach concurrency=%d: this server runs at most %d requests at once, as "
@@ -170,20 +181,6 @@ class GateMiddleware:
                     *(self._engine.name, concurrency, most),
                 )
         return threads
-
-
-def _another_thread_comes_free(run: Run, threads: float, within: float) -> bool:
-    """A burst of quick requests takes every thread for a moment only, so it is not refused for lack of one."""
-    until = monotonic() + within
-    _pausing.append(run)
-    try:
-        while _pausing[0] is not run or len(occupied) - len(_pausing) >= threads - 1:
-            if monotonic() >= until:
-                return False
-            sleep(0.001)
-        return True
-    finally:
-        _pausing.remove(run)
 
 
 def _environ_key(header: str) -> str:

@@ -11,12 +11,14 @@ from time import monotonic
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ..gate_ticket import GateTicket
-from ..shed_log import logger
-from ..wire import answers, error_pages
-from ..wire.answers import Answer
-from ..wire.door import DOWNLOAD_RATE, Door
-from ..wire.framing import bytes_promised
+from .._core import current
+from .._core.admission import Admission, Outcome, outcome_of
+from .._core.ticket import GateTicket
+from .._report.shed_log import logger
+from .._wire import answers, error_pages
+from .._wire.answers import Answer
+from .._wire.framing import bytes_promised
+from .._wire.routing import DOWNLOAD_RATE, Routing
 from . import connection, watchdog
 from .upload import Upload, drain
 
@@ -42,12 +44,13 @@ class Run:
 
     _body: Iterable[bytes] = ()
     _close_body: Callable[[], object] | None = None
+    _block: current.Block | None = None
     _is_file = False
     _cut_off_at = inf
     _sent: int | None = None  # bytes of body, from the first chunk on
 
-    def __init__(self, door: Door, environ: WSGIEnvironment, start_response: StartResponse) -> None:
-        self.ticket: GateTicket | None = None
+    def __init__(self, routing: Routing, environ: WSGIEnvironment, start_response: StartResponse) -> None:
+        self.admission: Admission | None = None
         self.socket: connection.Connection | None = None
         self.upload: Upload | None = None
         self._complete = False
@@ -55,18 +58,23 @@ class Run:
         self.stalled = False  # the request's body came too slowly, and has been cut off
         self._status = ""
         self._replacement: Answer | None = None
-        self._door = door
+        self._routing = routing
         self._environ = environ
         self._start_response = start_response
         # The ticket must be there for streaming generators, and gone for the thread's next request.
         self.context = copy_context()
+
+    def make_current(self) -> None:
+        """Call it in `context`. The block is over once the slot has been released."""
+        outer = current.INNERMOST.get()
+        self._block = current.enter_request(None if outer.request is None else outer, self.admission)
 
     def call(self, app: WSGIApplication) -> Iterable[bytes]:
         try:
             body = self.context.run(app, self._environ, self._start)
         except BaseException as error:
             answer = self.answer_to(error)
-            self.end()
+            self.end(outcome_of(type(error)))
             if answer is None:
                 raise
             return self.answer(answer)
@@ -74,7 +82,7 @@ class Run:
             self._close_body = getattr(body, "close", None)
             self._close()
             return self.answer(self._replacement)
-        if self.ticket is None:
+        if self.admission is None:
             return self._then_close(body) if self.stalled else body
         if self.computed or type(body) is list or type(body) is tuple:
             self._complete = True
@@ -106,8 +114,12 @@ class Run:
                 self._prepare_to_send(chunk)
                 yield chunk
                 self._cut_off_at = inf
-                if (ticket := self.ticket) and ticket.route.lane.cancellable and not self._has_answered():
-                    ticket.ceiling().__enter__()
+                if (
+                    (admission := self.admission)
+                    and admission.route.request_class.cancellable
+                    and not self._has_answered()
+                ):
+                    GateTicket(admission).ceiling().__enter__()
         except Exception as error:
             answer = self.answer_to(error)
             if answer is None:
@@ -132,19 +144,26 @@ class Run:
             # On this error it closes the connection quietly.
             raise ConnectionResetError(errno.ECONNRESET, "the request's body was cut off")
 
-    def end(self) -> None:
-        ticket = self.ticket
-        if ticket is not None:
-            self.ticket = None
+    def end(self, outcome: Outcome | None = None) -> None:
+        """Free the slot and the thread. Without an `outcome`, the response tells how the run has ended."""
+        occupied.discard(id(self))
+        admission = self.admission
+        if admission is not None:
+            self.admission = None
             watchdog.watched.pop(id(self), None)
-            occupied.discard(id(self))
             activity.last_end = monotonic()
-            self._door.engine.finish(ticket, self._complete and self._status < "4")
+            if outcome is None:
+                outcome = (
+                    Outcome.FAILED if self._status >= "4" else Outcome.FINISHED if self._complete else Outcome.ABANDONED
+                )
+            if not self._complete and self._block and self._block.request:
+                current.abandon_generators(self._block.request)
+            admission.engine.release(admission, outcome)
 
     def __del__(self) -> None:
         # Test clients, and some middleware, never call `close()`.
-        if self.ticket is not None:
-            self._door.engine.from_anywhere(self.end)
+        if self.admission is not None:
+            self._routing.engine.from_anywhere(self.end)
 
     def drain(self) -> None:
         """Drop the unread body, which could cost the caller its answer."""
@@ -167,22 +186,22 @@ class Run:
 
     def answer_to(self, error: BaseException) -> Answer | None:
         """The answer to an exception from the app, if the gate is its cause."""
-        class_name = self.ticket.route.lane.name if self.ticket else None
+        class_name = self.admission.route.request_class.name if self.admission else None
         if self.upload and self.upload.stalled and isinstance(error, Exception):
             return answers.upload_stalled(class_name)
-        return answers.for_error(error, self._door.status_code, class_name)
+        return answers.for_error(error, self._routing.status_code, class_name)
 
     def check_caller(self, now: float) -> None:
-        socket, upload, ticket = self.socket, self.upload, self.ticket
+        socket, upload, admission = self.socket, self.upload, self.admission
         # A thread cannot be cancelled, but it can find that its time is up.
         if (
-            ticket
-            and ticket.route.lane.cancellable
+            admission
+            and admission.route.request_class.cancellable
             and socket is not None
             and connection.caller_left(socket)
             and not self._has_answered()  # asked last, because the app's thread goes on meanwhile
         ):
-            ticket.call_off()
+            admission.call_off()
         if socket is not None and upload and now >= upload.cut_off_at and not upload.stalled:
             self.stalled = upload.stalled = True
             self._warn("cut off a slow caller:")
@@ -199,11 +218,11 @@ class Run:
 
     def _start(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
         # Frameworks turn our exceptions into their own error pages before we can catch them.
-        if status >= "4" and (ticket := self.ticket) and not self._status and not self.computed:
+        if status >= "4" and (admission := self.admission) and not self._status and not self.computed:
             if self.stalled:
-                self._replacement = answers.upload_stalled(ticket.route.lane.name)
+                self._replacement = answers.upload_stalled(admission.route.request_class.name)
             elif status.startswith("500"):
-                self._replacement = error_pages.in_place_of_500(ticket, self._door.status_code)
+                self._replacement = error_pages.in_place_of_500(admission, self._routing.status_code)
             if self._replacement:
                 return len
         self._headers = headers
@@ -228,12 +247,12 @@ class Run:
 
     def _prepare_to_send(self, chunk: bytes) -> None:
         self._sent = (self._sent or 0) + len(chunk)
-        self._cut_off_at = monotonic() + self._door.stall_seconds + len(chunk) / DOWNLOAD_RATE
+        self._cut_off_at = monotonic() + self._routing.stall_seconds + len(chunk) / DOWNLOAD_RATE
 
     def _lend_file(self, body: Any) -> Iterable[bytes]:
         """Keep the server's own file wrapper, or it could not use sendfile."""
         self._complete = self._is_file = True
-        self._cut_off_at = monotonic() + self._door.stall_seconds
+        self._cut_off_at = monotonic() + self._routing.stall_seconds
         try:
             body.close = self.close
         except AttributeError:
@@ -256,5 +275,5 @@ class Run:
             self.end()
 
     def _warn(self, event: str) -> None:
-        if ticket := self.ticket:
-            logger.warning("%s class=%r route=%r", event, ticket.route.lane.name, ticket.route.name)
+        if admission := self.admission:
+            logger.warning("%s class=%r route=%r", event, admission.route.request_class.name, admission.route.name)

@@ -4,7 +4,7 @@ import sys
 from math import inf
 from wsgiref.types import WSGIEnvironment
 
-from .. import native
+from .._runtime import native
 
 
 def count_threads(environ: WSGIEnvironment) -> float:

@@ -9,9 +9,9 @@ from time import monotonic
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
-from .. import native
-from ..waking import ThreadAlarm
-from ..wire.door import DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE
+from .._runtime import native
+from .._runtime.waking import ThreadAlarm
+from .._wire.routing import DRAIN_BYTES, DRAIN_SECONDS, UPLOAD_RATE
 from . import watchdog
 from .connection import Connection, cut_off
 

@@ -6,7 +6,8 @@ from time import monotonic
 from typing import Protocol
 from weakref import ref
 
-from .. import native
+from .._report.shed_log import logger
+from .._runtime import native
 
 _EVERY = 0.25
 
@@ -36,7 +37,12 @@ def _patrol() -> None:
 def _check_all() -> None:
     for reference in list(watched.values()):
         if run := reference():
-            run.check_caller(monotonic())
+            try:
+                run.check_caller(monotonic())
+            except Exception:
+                # Once for each run, and the others must still be watched.
+                watched.pop(id(run), None)
+                logger.exception("stopped watching a request for a slow caller")
 
 
 def _start_afresh() -> None:

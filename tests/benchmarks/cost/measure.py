@@ -17,7 +17,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from tidegate import Gate, asgi, metrics, protect, wsgi
+from tidegate import Gate, asgi, protect, wsgi
+from tidegate._report import prometheus as metrics
 
 from . import clients, in_the_run, jobs, peers, runners, status, stores
 from .queueing import Crowd, bytes_per_waiter
@@ -47,12 +48,12 @@ def busy_workers(store, holders):
 async def overloaded(holders):
     """A gate that refuses in the dearest way: on its predicted wait, under a standing overload."""
     full, random = Gate(16, max_wait=3000, routes=[ROUTE], name="full"), Random(0)
-    route = full._engine.lane(None).route(ROUTE)
+    route = full._engine.request_class(None).route(ROUTE)
     for _ in range(300):
         route.learn(random.lognormvariate(5, 1), complete=True, cheap=False)
     holders += [hold_a_slot(full) for _ in range(28)]
     await asyncio.sleep(0)
-    route.lane.correction.factor = 0.1
+    route.request_class.correction.factor = 0.1
     return full
 
 

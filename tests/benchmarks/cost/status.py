@@ -12,7 +12,8 @@ from statistics import median
 from time import monotonic, process_time, sleep, thread_time
 
 from tests.support.redis_server import redis_server, url_of
-from tidegate import Gate, RequestClass, asgi, positions, wsgi
+from tidegate import Gate, RequestClass, asgi, wsgi
+from tidegate._core import positions
 
 from .requests import HEADERS, ROUTE, asgi_app, environ, receive, scope, time_asgi, wsgi_app
 from .stores import fresh_host

@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic
 from typing import NamedTuple
 
-from tidegate.simulation.outcome import Attempt
+from tidegate._simulation.outcome import Attempt
 
 from .connection import Connection
 

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import accumulate
 from typing import NamedTuple
 
-from tidegate.simulation.outcome import Figures, figures
+from tidegate._simulation.outcome import Figures, figures
 
 from ..simulated import mean_figures, prediction_error, returners
 from ..traces import TRACE_NAMES

@@ -10,8 +10,8 @@ from pathlib import Path
 from time import monotonic
 
 from tidegate import Gate, RequestClass, current_ticket
+from tidegate._policy import burst, triage
 from tidegate.asgi import GateMiddleware
-from tidegate.policy import burst, triage
 
 from .stall import run_time
 

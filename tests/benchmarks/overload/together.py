@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
-from tidegate.simulation.outcome import Figures
+from tidegate._simulation.outcome import Figures
 
 from ..simulated import mean_figures
 from .benchmark import report

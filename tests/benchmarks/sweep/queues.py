@@ -5,9 +5,9 @@ from functools import partial
 from math import inf
 
 from tidegate import Reason, RequestClass
-from tidegate.policy.flows import QUEUED
-from tidegate.settings import Settings
-from tidegate.simulation.simulator import GateSimulation, Simulation
+from tidegate._config.settings import Settings
+from tidegate._policy.flows import QUEUED
+from tidegate._simulation.simulator import GateSimulation, Simulation
 
 CLASSES = ("interactive", "background")
 MAX_WAITING = 1000
@@ -23,12 +23,14 @@ class Gated(GateSimulation):
         super().__init__(Settings(service.slots, max_wait=service.max_wait, classes=classes).checked()[1])
         self._threads = service.threads
 
-    def request_for(self, attempt):
-        request, pool = super().request_for(attempt), self.scheduler.pool
-        request.crowded = pool.held + pool.waiting + 1 >= self._threads
+    def arrival_of(self, attempt):
+        pool = self.scheduler.pool
+        return super().arrival_of(attempt)._replace(on_last_thread=pool.held + pool.waiting + 1 >= self._threads)
+
+    def admit(self, request, attempt):
         if hangs_up_at(attempt) != inf:
             self.at(hangs_up_at(attempt), partial(self._hang_up, request))
-        return request
+        super().admit(request, attempt)
 
     def completes(self, attempt):
         return super().completes(attempt) and not attempt.task.stream.unauthorized

@@ -5,7 +5,7 @@ from math import inf, pi, sin
 from random import Random
 from statistics import fmean
 
-from tidegate.simulation.traffic import Stream, Task, lognormal
+from tidegate._simulation.traffic import Stream, Task, lognormal
 
 # About this many requests are played, which is enough to show a loss of a few per cent.
 REQUESTS = 3000

@@ -102,7 +102,7 @@ def _block():
 def _stop_with_the_lock():
     store = gate._engine.store
     while True:
-        with store.turn:
+        with store.transaction:
             if store._locked:
                 note("stopping", "lock")
                 os.kill(os.getpid(), signal.SIGSTOP)

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from importlib.util import find_spec
 
-from ...gate import Gate
+from ..._core.gate import Gate
 from . import report, traffic
 
 _SERVE_SECONDS = 600

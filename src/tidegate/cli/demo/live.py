@@ -11,9 +11,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.routing import Route
 
-from ...frameworks import protect
-from ...gate import Gate
-from ...settings import RequestClass
+from ..._config.settings import RequestClass
+from ..._core.gate import Gate
+from ..._frameworks.protect import protect
 from . import tides
 from .service import running
 from .traffic import post
@@ -77,6 +77,6 @@ async def _send(address: tuple[str, int], seconds: float, seed: int) -> None:
 async def _call(caller: tides.Caller, address: tuple[str, int]) -> None:
     # The server sees a caller who runs out of patience as one who hangs up.
     with suppress(TimeoutError):
-        async with asyncio.timeout(caller.patience):
+        async with asyncio.timeout(caller.caller_max_wait):
             target = f"/{caller.class_name}?work={caller.work}"
             await post(address, target, f"x-stainless-retry-count: {caller.attempt}")

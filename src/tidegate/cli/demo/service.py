@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from ...frameworks import protect
-from ...gate import Gate
+from ..._core.gate import Gate
+from ..._frameworks.protect import protect
 from .traffic import SLOTS
 
 

@@ -25,7 +25,7 @@ class Caller(NamedTuple):
     class_name: str
     attempt: int  # from 0
     work: float
-    patience: float
+    caller_max_wait: float
 
 
 PHASES = (

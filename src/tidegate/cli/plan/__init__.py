@@ -7,11 +7,11 @@ from dataclasses import replace
 from math import ceil, inf
 from pathlib import Path
 
-from ...policy.rules import Rules
-from ...settings import Settings
-from ...simulation.sample import MOST_REQUESTS, Behaviour, Sample, TooMuchTraffic
-from ...simulation.sizing import Target, size
-from ...simulation.trial import play
+from ..._config.rules import Rules
+from ..._config.settings import Settings
+from ..._simulation.sample import MOST_REQUESTS, Behaviour, Sample, TooMuchTraffic
+from ..._simulation.sizing import Target, size
+from ..._simulation.trial import play
 from . import plot, report, values
 from .errors import Mistake
 from .loading import load_settings

@@ -2,4 +2,4 @@
 
 
 class Mistake(Exception):
-    """Something that the user can mend. The message says how."""
+    """Something that the user can fix. The message says how."""

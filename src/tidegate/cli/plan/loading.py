@@ -11,8 +11,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from ...gate import Gate
-from ...settings import Settings
+from ..._config.settings import Settings
+from ..._core.gate import Gate
 from .errors import Mistake
 
 
@@ -23,19 +23,19 @@ def load_settings(reference: str) -> Settings:
     module = _import(source)
     gates = {value: name for name, value in vars(module).items() if isinstance(value, Gate)}
     if gates:
-        mend = "write " + " or ".join(f"{source}:{name}" for name in gates.values())
+        remedy = "write " + " or ".join(f"{source}:{name}" for name in gates.values())
     else:
-        mend = "name a module that has `gate = Gate(...)` at its top level"
+        remedy = "name a module that has `gate = Gate(...)` at its top level"
     if not attribute:
         if len(gates) != 1:
-            raise Mistake(f"{source} has {len(gates) or 'no'} gates: {mend}")
+            raise Mistake(f"{source} has {len(gates) or 'no'} gates: {remedy}")
         [attribute] = gates.values()
     try:
         gate = reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        raise Mistake(f"{source} has no attribute {attribute!r}: {mend}") from None
+        raise Mistake(f"{source} has no attribute {attribute!r}: {remedy}") from None
     if not isinstance(gate, Gate):
-        raise Mistake(f"{source}:{attribute} is of type {type(gate).__name__}, not a Gate: {mend}")
+        raise Mistake(f"{source}:{attribute} is of type {type(gate).__name__}, not a Gate: {remedy}")
     return gate._engine.settings
 
 

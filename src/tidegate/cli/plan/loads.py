@@ -4,7 +4,7 @@ import shlex
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Sequence
 
-from ...simulation.sample import Load
+from ..._simulation.sample import Load
 from . import values
 from .errors import Mistake
 
@@ -42,9 +42,9 @@ def _by_class(given: Sequence[Sequence[str]], names: Sequence[str]) -> list[Load
         except ArgumentTypeError as error:
             raise Mistake(f"--class {name}: {error}") from None
     if missing := [name for name in names if name not in loads]:
-        mend = " ".join(f"--class {shlex.quote(name)} RATE MEDIAN P95" for name in missing)
+        remedy = " ".join(f"--class {shlex.quote(name)} RATE MEDIAN P95" for name in missing)
         raise Mistake(
-            f"the gate has {len(names)} classes, and each needs its own traffic: give {mend}, "
+            f"the gate has {len(names)} classes, and each needs its own traffic: give {remedy}, "
             "as in 30/min 12s 60s, or just 0 for a class that has none"
         )
     return [loads[name] for name in names]

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from math import inf, nan
 from pathlib import Path
 
-from ...simulation.sample import Sample
-from ...simulation.sizing import Sizing, Target, fewest_slots
-from ...simulation.trial import Trial, play
+from ..._simulation.sample import Sample
+from ..._simulation.sizing import Sizing, Target, fewest_slots
+from ..._simulation.trial import Trial, play
 from .errors import Mistake
 from .report import goal
 

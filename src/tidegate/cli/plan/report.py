@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from textwrap import fill
 
-from ...settings import Settings
-from ...simulation.sample import MISSES_PER_CLASS, Sample
-from ...simulation.sizing import Sizing, Target, fewest_slots
-from ...simulation.trial import Trial
+from ..._config.settings import Settings
+from ..._simulation.sample import MISSES_PER_CLASS, Sample
+from ..._simulation.sizing import Sizing, Target, fewest_slots
+from ..._simulation.trial import Trial
 from .values import show_duration, show_rate, show_share
 
 _WIDTH = 100
@@ -73,9 +73,9 @@ def goal(target: Target) -> str:
 
 
 def assumptions(sample: Sample, target: Target, settings: Settings) -> str:
-    notes = _assumptions(sample, target, settings)
+    sharing = _assumptions(sample, target, settings)
     return "\n".join(
-        ["Assumed", *(fill(each, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for each in notes)]
+        ["Assumed", *(fill(each, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for each in sharing)]
     )
 
 

@@ -14,13 +14,13 @@ from typing import Generic, NamedTuple, NoReturn, TypedDict, TypeVar
 
 import anyio.to_thread
 
-from ...durations import Duration
-from ...errors import Overloaded, Reason
-from ...policy.triage import LONGEST_RETRY_AFTER
-from ...settings import checked_name, count, optional_function, seconds
-from ...shed_log import Shed, ShedLog, logger
-from ...ticket import current_ticket
-from ...waking import running_loop
+from ..._config.durations import Duration
+from ..._config.errors import Overloaded, Reason
+from ..._config.settings import checked_name, count, optional_function, seconds
+from ..._core.ticket import current_ticket
+from ..._policy.triage import LONGEST_RETRY_AFTER
+from ..._report.shed_log import Shed, ShedLog, logger
+from ..._runtime.waking import running_loop
 from . import metrics
 from .ledger import Ledger
 

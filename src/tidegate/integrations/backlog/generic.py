@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Unpack
 
-from ...durations import Duration, in_seconds
-from ...settings import checked_name
-from ...ticket import Ticket
+from ..._config.durations import Duration, in_seconds
+from ..._config.settings import checked_name
+from ..._core.ticket import Ticket
 from .bound import Bound, Options, Reading
 from .ledger import Ledger, MemoryLedger, RedisLedger, start_job
 

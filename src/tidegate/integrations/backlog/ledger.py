@@ -4,10 +4,10 @@ import time
 from collections import Counter
 from typing import Any, Protocol
 
-from ... import native
-from ...errors import DeadlineExceeded
-from ...shed_log import logger
-from ...ticket import Ticket
+from ..._config.errors import DeadlineExceeded
+from ..._core.ticket import Ticket
+from ..._report.shed_log import logger
+from ..._runtime import native
 
 DROPPED = "dropped"  # the other counts are named after their `Reason`
 

@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ...errors import Reason
-from ...metrics import add_source
-from ...shed_log import logger
+from ..._config.errors import Reason
+from ..._report.prometheus import add_source
+from ..._report.shed_log import logger
 from .ledger import DROPPED
 
-_PATIENCE = 0.25  # of one scrape, for all queues together
+_LONGEST_LOOK = 0.25  # of one scrape, for all queues together
 _REASONS = (Reason.QUEUE_FULL.value, Reason.WAIT_TOO_LONG.value, Reason.EXPIRED.value)
 
 _watchers: "WeakValueDictionary[str, Watcher]" = WeakValueDictionary()
@@ -34,7 +34,7 @@ class _Look(threading.Thread):
     def __init__(self, read: Callable[[], Figures]) -> None:
         super().__init__(name="tidegate-backlog", daemon=True)
         self._read = read
-        self.give_up_at = monotonic() + _PATIENCE
+        self.give_up_at = monotonic() + _LONGEST_LOOK
         self.start()
 
     def run(self) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from ...durations import Duration
+from ..._config.durations import Duration
 from .call import Options
 from .hosts import Hosts
 from .retries import Retries

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import requests
 from urllib3 import Retry, Timeout, exceptions
 
-from ...errors import DeadlineExceeded
+from ..._config.errors import DeadlineExceeded
 from .call import Call, Options, shallow_copy, worth_a_look
 
 

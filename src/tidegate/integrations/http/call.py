@@ -8,8 +8,8 @@ from functools import cache
 from math import inf
 from typing import TypeVar
 
-from ...errors import DeadlineExceeded
-from ...ticket import DEADLINE_HEADER, current_ticket, parse_milliseconds
+from ..._config.errors import DeadlineExceeded
+from ..._core.ticket import DEADLINE_HEADER, current_ticket, parse_milliseconds
 from .hosts import Hosts
 from .retries import Retries, asked_pause, backoff
 
@@ -66,10 +66,11 @@ class Call:
         return left is None or left - seconds >= _NOTHING
 
     def exceeded(self) -> DeadlineExceeded:
-        self.ticket._cut = True
         sdk = sys.modules.get("anthropic") if "anthropic-version" in self._headers else None
         kind = _also_a(sdk.AnthropicError) if sdk else DeadlineExceeded
-        return kind("the deadline left no time for an HTTP call to finish")
+        error = kind("the deadline left no time for an HTTP call to finish")
+        self.ticket._cut_short(error)
+        return error
 
     def added_headers(self, scheme: str, host: str, port: int | None) -> dict[str, str]:
         """What this attempt sends beyond the caller's own headers."""

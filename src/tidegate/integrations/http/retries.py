@@ -8,7 +8,7 @@ from email.utils import mktime_tz, parsedate_tz
 from math import inf
 from threading import Lock
 
-from ...durations import Duration, in_seconds
+from ..._config.durations import Duration, in_seconds
 
 # Retries in the budget: a new client may retry at once, and a long calm cannot pay for a storm.
 _AT_FIRST = 10.0

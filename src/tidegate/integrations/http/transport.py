@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import anyio
 
-from ...errors import DeadlineExceeded
+from ..._config.errors import DeadlineExceeded
 from .call import Call, Options, shallow_copy, worth_a_look
 
 # A read timeout that ends within this of the deadline saves a second timer, which is most of the hook's cost.

@@ -1,0 +1,1 @@
+"""What users configure, checked, and the errors that they see."""

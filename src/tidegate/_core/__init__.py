@@ -1,0 +1,1 @@
+"""The gate, its tickets and slots, and the one way in and the one way out."""

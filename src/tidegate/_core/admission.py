@@ -1,0 +1,77 @@
+"""The gate's own record of one request, from its arrival to its release. Users see only its `Ticket`."""
+
+from enum import Enum
+from typing import Protocol
+
+from .._config.errors import DeadlineExceeded, Overloaded
+from .._policy.flows import Request
+from .._runtime.waking import Alarm, Clock, Timeout
+
+
+class Outcome(Enum):
+    """How a request left the gate. Only a finished run shows how long the work takes."""
+
+    FINISHED = "finished"
+    CUT_SHORT = "cut short"  # its deadline stopped it, or made it leave work out
+    FAILED = "failed"
+    ABANDONED = "abandoned"  # its caller left, or its task was cancelled
+
+
+class Issuer(Protocol):
+    clock: Clock
+    timeout: Timeout
+
+    def release(self, admission: "Admission", outcome: Outcome) -> None: ...
+
+    def degrade(self, admission: "Admission") -> bool: ...
+
+    def report_overload(self, admission: "Admission") -> None: ...
+
+
+class Admission(Request):
+    engine: Issuer
+    own_deadline: float
+    # The admission that it was made inside, of any gate. That one's deadline holds for this one too.
+    outer: "Admission | None" = None
+    alarm: Alarm | None = None
+    outcome: Outcome | None = None
+    # What the run counts as if its code ends normally. Its ticket and `call_off` change that.
+    outcome_on_return = Outcome.FINISHED
+    degraded: bool | None = None  # until it is asked
+    failure: BaseException | None = None  # what the app's framework may have made an error page of
+    is_reported = False
+
+    def due(self) -> float:
+        """The deadline as it stands now. Work that outlives a finished request is no longer bound by that one's."""
+        deadline, outer = self.own_deadline, self.outer
+        while outer is not None:
+            if outer.own_deadline < deadline and outer.outcome is not Outcome.FINISHED:
+                deadline = outer.own_deadline
+            outer = outer.outer
+        return deadline
+
+    def call_off(self) -> None:
+        """Nobody wants the result any more. Work that watches its deadline will stop, in nested slots too."""
+        self.outcome_on_return = Outcome.ABANDONED
+        self.deadline = self.own_deadline = min(self.deadline, self.engine.clock())
+
+    def forget_ancestors(self) -> None:
+        """Otherwise a task that always starts its successor from inside a slot would keep them all alive."""
+        self.parent, self.arrival = None, self.arrival._replace(parent=None)
+        while self.outer is not None and self.outer.outcome is not None:
+            if self.outer.outcome is not Outcome.FINISHED:
+                self.own_deadline = min(self.own_deadline, self.outer.own_deadline)
+            self.outer = self.outer.outer
+
+    def overloaded(self) -> Overloaded:
+        name = self.route.request_class.name
+        return Overloaded(self.reason, self.retry_after, class_name=name, estimated_wait=self.estimated_wait)
+
+
+def outcome_of(error: type[BaseException] | None) -> Outcome:
+    """The outcome of a block that ends with this kind of exception."""
+    if error is None:
+        return Outcome.FINISHED
+    if issubclass(error, DeadlineExceeded):
+        return Outcome.CUT_SHORT
+    return Outcome.FAILED if issubclass(error, Exception) else Outcome.ABANDONED

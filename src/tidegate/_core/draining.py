@@ -1,0 +1,114 @@
+"""Waiting for a drained gate's last runs, and draining when the server is told to stop."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Generator
+from math import inf
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from .._config.durations import Duration
+from .._config.settings import seconds
+from .._report.shed_log import logger
+from .._runtime import native, waking
+from .engine import Engine
+
+_LOOK_EVERY = 0.02
+_ASK_HYPERCORN_EVERY = 0.1
+# The last answers are written just after their slots are free.
+_LAST_WRITES = 0.5
+
+
+class Draining:
+    """Await it, or call `wait()`, to go on once this worker's runs have ended. Neither is needed."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def wait(self, timeout: Duration | None = None) -> bool:
+        """Whether the runs ended in time."""
+        give_up_at = monotonic() + (inf if timeout is None else seconds("timeout", timeout))
+        alarm = waking.blocking_alarm()
+        while not self._engine.is_idle() and monotonic() < give_up_at:
+            alarm.sleep(_LOOK_EVERY)
+        return self._engine.is_idle()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        alarm = waking.async_alarm()
+        while not self._engine.is_idle():
+            yield from alarm.sleep(_LOOK_EVERY).__await__()
+
+
+def drain_on_sigterm(engine: Engine) -> None:
+    present = signal.getsignal(signal.SIGTERM)
+    if present is None or "uwsgi" in sys.modules:
+        # Python cannot pass the signal on to a handler in C, so the server would never stop.
+        logger.warning("gate %r cannot drain on SIGTERM under this server: call gate.drain() first", engine.name)
+    elif isinstance(present, _Handler):
+        present.engines.append(engine)
+    elif present != signal.SIG_IGN:
+        _Handler(engine, present if callable(present) else None).install()
+
+
+class _Handler:
+    """One for all of a process's gates, so that the first to fall idle does not end the others' runs."""
+
+    def __init__(self, engine: Engine, servers_handler: Callable[[int, FrameType | None], object] | None) -> None:
+        self.engines = [engine]
+        self._servers_handler = servers_handler
+        self._stopping = self._idle = False
+
+    def install(self) -> None:
+        try:
+            signal.signal(signal.SIGTERM, self)
+        except ValueError:
+            return  # not the main thread, as under a test client: no signal will come here
+        if "gunicorn.arbiter" in sys.modules:
+            # Setting a handler undoes gunicorn's wish that the signal leave a request's system calls alone.
+            signal.siginterrupt(signal.SIGTERM, False)
+        if told_to_stop := _hypercorns_flag():
+            native.start_thread(lambda: self._drain_when(told_to_stop))
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._idle:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            os._exit(128 + number)  # a container's first process outlives its own signal
+        if not self._stopping:
+            self._stopping = True
+            # Not here, in the middle of whatever an event loop was doing.
+            native.start_thread(self._drain if self._servers_handler else self._drain_and_stop)
+        if self._servers_handler:
+            self._servers_handler(number, frame)
+
+    def _drain(self) -> None:
+        for engine in self.engines:
+            engine.drain()
+
+    def _drain_when(self, told_to_stop: Callable[[], bool]) -> None:
+        while not told_to_stop():
+            _sleep(_ASK_HYPERCORN_EVERY)
+        self._drain()
+
+    def _drain_and_stop(self) -> None:
+        """For a server that would die at once."""
+        self._drain()
+        while not all(engine.is_idle() for engine in self.engines):
+            _sleep(_LOOK_EVERY)
+        _sleep(_LAST_WRITES)
+        self._idle = True
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _hypercorns_flag() -> Callable[[], bool] | None:
+    """Hypercorn's master passes SIGTERM on to its workers as an event, which it gives them as an argument."""
+    processes = sys.modules.get("multiprocessing")
+    arguments = getattr(processes.current_process(), "_kwargs", {}) if processes and "hypercorn" in sys.modules else {}
+    # Not its `wait`: a worker that was killed in there would block the master for good.
+    return getattr(arguments.get("shutdown_event"), "is_set", None)
+
+
+def _sleep(seconds: float) -> None:
+    native.original("time", "sleep")(seconds)

@@ -1,0 +1,133 @@
+"""The gate as its users see it."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from math import inf
+from typing import Unpack
+
+from .._config.durations import Duration, in_seconds
+from .._config.settings import Changes, RequestClass, Settings, checked_name, count, optional_function, seconds
+from .._report.shed_log import Shed, ShedLog
+from .._report.snapshot import Estimate, Snapshot
+from .._stores.choice import check_store
+from .draining import Draining, drain_on_sigterm
+from .engine import Engine
+from .fanout import Item, Mapped, Result, map_async, map_threads
+from .names import tenant_key
+from .observer import Observer
+from .reporting import ShedRecorder, take_snapshot
+from .sharing import Sharing
+from .slot import Slot
+
+
+class Gate:
+    """Runs at most `concurrency` requests at once, queues those likely to start in time, and refuses the rest.
+
+    One gate may be shared among threads, event loops and both protocols.
+    """
+
+    def __init__(
+        self,
+        concurrency: int,
+        *,
+        max_wait: Duration = 30,
+        max_waiting: int = 1000,
+        deadline: Duration | None = None,
+        routes: Iterable[str] | None = None,
+        classes: Iterable[RequestClass] | None = None,
+        name: str = "default",
+        store: str | None = None,
+        retries_last: bool = True,
+        enforce: bool = True,
+        on_shed: Callable[[Shed], object] | None = None,
+        min_concurrency: int | None = None,
+    ) -> None:
+        # prometheus-client takes longer to import than all of this package.
+        from .._report.prometheus import watch
+
+        self.name = checked_name(name)
+        settings = Settings(
+            concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce, min_concurrency
+        )
+        self._engine = engine = Engine(self.name, settings, check_store(store))
+        self._log = ShedLog(self.name, optional_function("on_shed", on_shed))
+        self._sharing, self._observer = Sharing(engine), Observer(engine, self._log)
+        for listener in (ShedRecorder(self._log), self._sharing, self._observer):
+            engine.listen(listener)
+        watch(self)
+
+    def slot(
+        self,
+        class_name: str | None = None,
+        *,
+        deadline: Duration | None = None,
+        tenant: object = None,
+        wait: bool = True,
+    ) -> Slot:
+        """A slot for `with` or `async with`, which gives a `Ticket` or raises `Overloaded`."""
+        engine = self._engine
+        return Slot(
+            engine,
+            None if class_name is None else engine.request_class(class_name).name,
+            inf if deadline is None else _time_left(deadline),
+            None if tenant is None else tenant_key(tenant),
+            wait,
+        )
+
+    async def map(
+        self,
+        fn: Callable[[Item], Awaitable[Result]],
+        items: Iterable[Item],
+        *,
+        class_name: str | None = None,
+        max_width: int | None = None,
+    ) -> Mapped[Item, Result]:
+        """Await `fn(item)` for each item, each in a slot. If one fails, the others are cancelled and it is raised."""
+        return await map_async(self._engine, fn, items, *self._map_options(class_name, max_width))
+
+    def map_sync(
+        self,
+        fn: Callable[[Item], Result],
+        items: Iterable[Item],
+        *,
+        class_name: str | None = None,
+        max_width: int | None = None,
+    ) -> Mapped[Item, Result]:
+        """`map` with threads. If one fails, the others' deadlines end, and it is raised once they have returned."""
+        optional_function("fn", fn)
+        return map_threads(self._engine, fn, items, *self._map_options(class_name, max_width))
+
+    def configure(self, **changes: Unpack[Changes]) -> None:
+        """Change limits live, in every worker that shares them. Runs and waiters stay. A bad value changes nothing."""
+        self._sharing.configure(changes)
+
+    def drain(self) -> Draining:
+        """Refuse this worker's new work and its waiters, and let its runs finish."""
+        self._engine.drain()
+        return Draining(self._engine)
+
+    def drain_on_sigterm(self) -> None:
+        """Drain just before the server acts on SIGTERM. Call it in each worker, once the server has started it."""
+        drain_on_sigterm(self._engine)
+
+    @property
+    def draining(self) -> bool:
+        """For a readiness probe."""
+        return self._engine.draining
+
+    def _map_options(self, class_name: str | None, max_width: int | None) -> tuple[str | None, int | None]:
+        name = None if class_name is None else self._engine.request_class(class_name).name
+        return name, None if max_width is None else count("max_width", max_width, least=1)
+
+    def estimate(self, class_name: str | None = None) -> Estimate:
+        """How one class is doing, and what a request that arrived now could expect."""
+        return self.snapshot().classes[self._engine.request_class(class_name).name]
+
+    def snapshot(self) -> Snapshot:
+        """The gate's figures, for the whole server."""
+        return take_snapshot(self._engine)
+
+
+def _time_left(deadline: Duration) -> float:
+    # A computed remainder may have run out. That is expired work, not a bad setting.
+    left = in_seconds(deadline)
+    return 0.0 if isinstance(left, int | float) and left < 0 else seconds("deadline", left)

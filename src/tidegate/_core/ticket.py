@@ -1,0 +1,279 @@
+"""What running work knows about its own deadline."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from math import inf, isnan
+from time import monotonic
+from types import TracebackType
+
+from .._config.durations import Duration, in_seconds
+from .._config.errors import DeadlineExceeded
+from .._runtime import waking
+from .._runtime.processes import start_time
+from . import current
+from .admission import Admission, Outcome
+
+DEADLINE_HEADER = "X-Deadline-Ms"
+DEADLINE_VARIABLE = "TIDEGATE_DEADLINE_MS"
+_IMPORTED_AT = monotonic()
+
+_MILLISECONDS = re.compile(r"\s*[-+]?[0-9]{1,12}(\.[0-9]{1,20})?\s*")
+_THOUSANDS = re.compile(r"[0-9]{1,3}(,[0-9]{3})+(\.[0-9]*)?")
+
+
+def parse_milliseconds(text: str) -> float:
+    """The seconds in a value of the deadline header. Of repeated values, the shortest counts."""
+    if len(text) <= 12 and text.isdecimal():
+        return int(text) / 1000
+    if len(text) <= 256 and not _THOUSANDS.fullmatch(text):
+        values = text.split(",")
+        if all(map(_MILLISECONDS.fullmatch, values)):
+            return min(float(value.strip()) for value in values) / 1000
+    raise ValueError(
+        f"{DEADLINE_HEADER} must be the milliseconds left, as a plain number of at most 12 digits such as 30000"
+    )
+
+
+class Ticket:
+    """The right to run, until a deadline if there is one.
+
+    The gate makes tickets. Work outside it makes its own, and `with ticket:` makes that the current one.
+    """
+
+    _clock: waking.Clock = monotonic
+    _timeout: waking.Timeout = staticmethod(waking.timeout)
+    _admission: Admission | None = None
+    _is_cut_short = False
+
+    def __init__(self, seconds_left: Duration | None = None) -> None:
+        left = in_seconds(seconds_left)
+        if left is not None and isnan(left):
+            raise ValueError("seconds_left=nan is no duration: give seconds, or None for no deadline")
+        self._deadline = inf if left is None else monotonic() + left
+
+    @staticmethod
+    def from_header(value: str | bytes | None) -> "Ticket":
+        """A ticket from a value of `X-Deadline-Ms`. Without a value, it has no deadline."""
+        text = value.decode("latin-1") if isinstance(value, bytes) else value
+        return Ticket(None if text is None else parse_milliseconds(str(text)))
+
+    @staticmethod
+    def from_env(name: str = DEADLINE_VARIABLE) -> "Ticket":
+        """A ticket from the milliseconds that were left when this process started."""
+        try:
+            ticket = Ticket.from_header(os.environ.get(name) or None)
+        except ValueError as error:
+            raise ValueError(str(error).replace(DEADLINE_HEADER, name)) from None
+        ticket._deadline -= _process_age()
+        return ticket
+
+    def __enter__(self) -> "Ticket":
+        block = current.enter(self._admission, sys._getframe(1))
+        block.ticket = self
+        # Several tasks may be inside one ticket at once.
+        vars(self).setdefault("_blocks", {})[block] = waking.current_task()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        blocks, task = vars(self)["_blocks"], waking.current_task()
+        entered = list(blocks.items())
+        # A finalizer or a framework may leave the block in another task than the one that entered it.
+        block = ([block for block, owner in entered if owner == task] or [block for block, _ in entered])[-1]
+        blocks.pop(block, None)
+        current.leave(block)
+
+    @property
+    def deadline(self) -> float:
+        """The instant on `time.monotonic` at which the time is up, or infinity."""
+        return self._deadline
+
+    @property
+    def degraded(self) -> bool:
+        """Whether to do the cheap version of the work."""
+        return False
+
+    @property
+    def waited(self) -> float:
+        """Seconds between arrival and start."""
+        return 0.0
+
+    def remaining(self) -> float | None:
+        """Seconds until the deadline, never below 0, or None if there is none."""
+        if (deadline := self.deadline) == inf:
+            return None
+        left = deadline - self._clock()
+        return left if left > 0 else 0.0
+
+    def headers(self) -> dict[str, str]:
+        """The header that passes the deadline on to another service."""
+        left = self.remaining()
+        return {} if left is None else {DEADLINE_HEADER: str(int(left * 1000))}
+
+    def environ(self) -> dict[str, str]:
+        """The variable that passes the deadline on to a subprocess, for `Ticket.from_env`."""
+        return {DEADLINE_VARIABLE: self.headers().get(DEADLINE_HEADER, "")}
+
+    def report_overload(self) -> None:
+        """Tell a gate with `min_concurrency` that the backend refused this run's call as overloaded."""
+
+    def steps(self, most: int, margin: Duration = 0) -> Iterator[int]:
+        """Like `range(most)`, but it ends once one more step at the pace so far would pass the deadline's `margin`."""
+        spare = _margin(margin)
+        began = last_began = self._clock()
+        for step in range(most):
+            now = self._clock()
+            # Agents' steps tend to grow with their context, so the last one can say more than the mean.
+            pace = max((now - began) / step, now - last_began) if step else 0.0
+            if now + pace + spare >= self.deadline:
+                self._cut_short()
+                return
+            last_began = now
+            yield step
+
+    def ceiling(self, margin: Duration = 0) -> "Ceiling":
+        """Raise `DeadlineExceeded` in the block, `margin` before the deadline.
+
+        Under `async with` the block is cancelled. A plain `with` cannot interrupt a thread, so it checks on entry.
+        """
+        return Ceiling(self, _margin(margin))
+
+    def _cut_short(self, error: DeadlineExceeded | None = None) -> None:
+        """The deadline has stopped the work with `error`, or has made it leave something out."""
+        self._is_cut_short = True
+
+    def _may_be_extended(self) -> bool:
+        return False
+
+    def _like(self, seconds_left: float) -> "Ticket":
+        """A ticket of its own on this one's clock."""
+        ticket = Ticket()
+        ticket._clock, ticket._timeout, ticket._deadline = self._clock, self._timeout, self._clock() + seconds_left
+        return ticket
+
+
+class GateTicket(Ticket):
+    """What a run sees of its admission."""
+
+    _admission: Admission
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._clock, self._timeout = admission.engine.clock, admission.engine.timeout
+
+    @property
+    def deadline(self) -> float:
+        return self._admission.due()
+
+    @property
+    def degraded(self) -> bool:
+        # Decided when first asked, so that a handler which never asks is never counted as cheap.
+        admission = self._admission
+        if admission.degraded is None:
+            admission.degraded = admission.arrival.degraded or admission.engine.degrade(admission)
+        return admission.degraded
+
+    @property
+    def waited(self) -> float:
+        return self._admission.started - self._admission.arrived
+
+    def report_overload(self) -> None:
+        self._admission.engine.report_overload(self._admission)
+
+    def _cut_short(self, error: DeadlineExceeded | None = None) -> None:
+        self._admission.outcome_on_return = Outcome.CUT_SHORT
+        if error is not None:
+            # Not the error itself, whose traceback would keep the run's frames alive.
+            self._admission.failure = DeadlineExceeded(*error.args)
+
+    def _may_be_extended(self) -> bool:
+        return self._admission.due() < self._admission.own_deadline
+
+
+def _margin(margin: Duration) -> float:
+    seconds = in_seconds(margin)
+    if not seconds >= 0:
+        raise ValueError(f"margin={margin!r} must be 0 or more seconds")
+    return seconds
+
+
+def _process_age() -> float:
+    """Importing an agent library can take seconds, and they count."""
+    if sys.platform == "linux" and (ticks := start_time(os.getpid())):
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - int(ticks) / os.sysconf("SC_CLK_TCK")
+    return monotonic() - _IMPORTED_AT
+
+
+class Ceiling:
+    _timeout: AbstractAsyncContextManager[waking.Timer] | None = None
+    _stop_watching: Callable[[], object] | None = None
+
+    def __init__(self, ticket: Ticket, margin: float) -> None:
+        self._ticket = ticket
+        self._margin = margin
+
+    def __enter__(self) -> None:
+        self._time_left()
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    async def __aenter__(self) -> None:
+        left = self._time_left()
+        if left is None:
+            return
+        if self._ticket._may_be_extended():
+            self._timeout = waking.timeout(None)
+            self._stop_watching = waking.spawn(partial(self._expire_when_due, await self._timeout.__aenter__()))
+        else:
+            self._timeout = self._ticket._timeout(left)
+            await self._timeout.__aenter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._stop_watching:
+            self._stop_watching()
+        if self._timeout is not None:
+            try:
+                await self._timeout.__aexit__(kind, error, traceback)
+            except TimeoutError:
+                raise self._reached() from error
+
+    async def _expire_when_due(self, timer: waking.Timer) -> None:
+        """The deadline is that of an enclosing run, and it falls away if that run finishes first."""
+        while (left := self._ticket.remaining()) is not None and left > self._margin:
+            with suppress(TimeoutError):
+                async with self._ticket._timeout(left - self._margin):
+                    await waking.async_alarm().sleep(3600)
+        if left is not None:
+            timer.reschedule(0)
+
+    def _time_left(self) -> float | None:
+        left = self._ticket.remaining()
+        if left is not None and left <= self._margin:
+            raise self._reached()
+        return None if left is None else left - self._margin
+
+    def _reached(self) -> DeadlineExceeded:
+        error = DeadlineExceeded("the run reached its ceiling")
+        self._ticket._cut_short(error)
+        return error
+
+
+_NO_DEADLINE = Ticket()
+
+
+def current_ticket() -> Ticket:
+    """The ticket of the work in progress. Outside any, a ticket without a deadline."""
+    block = current.enclosing(current.INNERMOST.get())
+    if block.ticket is None:
+        if block.admission is None:
+            return _NO_DEADLINE
+        block.ticket = GateTicket(block.admission)
+    ticket: Ticket = block.ticket
+    return ticket

@@ -1,0 +1,1 @@
+"""What `protect` does for each framework."""

@@ -1,0 +1,175 @@
+"""How much work is ahead of a request, and how much of it the slots will get through in time."""
+
+from math import inf, sqrt
+from typing import NamedTuple
+
+from . import order
+from .flows import ClassState, Flow, Request, Route
+from .pool import Pool
+from .run_times import NEWEST, Distribution, RunTimes
+
+# A queue may be this many standard deviations longer than the starts that are expected in time.
+_LUCK = 3.0
+# The share of its chance to finish that a waiter keeps: usually, and while others are being refused.
+_KEEP = 0.8
+_KEEP_OVERLOADED = 0.95
+
+
+class Work(NamedTuple):
+    """Requests that have yet to start."""
+
+    starts: float
+    mean: float  # of their run times, in seconds
+    variance: float  # of their run times, over the square of the mean
+    evidence: float  # the number of runs that those two rest on
+
+
+class _Slots(NamedTuple):
+    """What the runs in progress will leave to a class within its horizon."""
+
+    total: int
+    ends: float  # the number of runs that are expected to end
+    free: float  # the seconds for which their slots will then be free, in all
+    share: float  # of both, that is left by higher classes
+    stale_at: float
+    changes: int
+
+
+class Forecast:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._slots: dict[ClassState, _Slots] = {}
+
+    def last_useful_start(self, request: Request, now: float) -> float:
+        """The deadline, less the time that the request's route needs."""
+        if request.deadline == inf:
+            return inf
+        keep = _KEEP_OVERLOADED if request.route.request_class.correction.is_overloaded() else _KEEP
+        return request.deadline - request.route.distribution().needs(request.deadline - now, keep)
+
+    def places(self, request_class: ClassState, work: Work, seconds: float, now: float) -> float:
+        """The most requests like `work` that could start within `seconds`, with luck."""
+        if not work.mean or seconds == inf:
+            return inf
+        slots = self._measure(request_class, now)
+        scale = slots.share * seconds / request_class.horizon
+        expected, ends = _expected_starts(slots, work) * scale, slots.ends * scale
+        if not ends:
+            return 0.0
+        # Chance decides which runs end, though no more than all of them can.
+        which_end = min(ends * (1 - ends / slots.total), ((slots.total / ends - 1) * expected / _LUCK) ** 2)
+        # It also decides how long the next runs take, and how long the measured ones happened to take.
+        how_long = work.variance * (expected - ends + expected * expected / (1 + work.evidence))
+        return expected + _LUCK * sqrt(max(0.0, which_end) + how_long) + 0.5
+
+    def wait(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> float:
+        """The time until the waiter at `place` (from 1) in `flow` starts."""
+        return self.time_for(flow.route, self.ahead(flow, place, now, cheap), now)
+
+    def time_for(self, route: Route, work: Work, now: float) -> float:
+        """The time until all of `work` has started."""
+        request_class = route.request_class
+        slots = self._measure(request_class, now)
+        if not work.mean:
+            return 0.0
+        # Few runs may end within the horizon, and then it says little about the time between them.
+        longest = max(request_class.horizon, route.distribution().mean / slots.total, now - self._pool.last_start)
+        first = (slots.total * request_class.horizon - slots.free) / (slots.ends * slots.total)
+        each = request_class.horizon / _expected_starts(slots, work)
+        return (min(first, longest) + (work.starts - 1) * min(each, longest)) / max(slots.share, 1 / slots.total)
+
+    def ahead(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> Work:
+        """The waiters that start before the one at `place` in `flow`, and that one."""
+        route, owner = flow.route, flow.owner
+        request_class = route.request_class
+        counts: list[tuple[Route, float]] = [(route, place)]
+        if request_class.waiting > flow.waiting:
+            favoured = order.favoured_routes({**request_class.backlogged_routes, route: None})
+            for rival in request_class.backlogged_routes:
+                if route in favoured and rival not in favoured:
+                    continue
+                own = rival.flows.get(flow.tenant)
+                own_waiting, own_held = (own.waiting, own.counted_held) if own else (0, 0)
+                # Other tenants go first for as long as they hold no more slots than this one will.
+                others = rival.backlogged - bool(own_waiting)
+                starts = others * (place + owner.held) - (rival.backlogged_held - own_held)
+                starts = min(max(starts, 0), rival.waiting - own_waiting)
+                counts.append((rival, starts + (own_waiting if rival is not route else 0)))
+        return self._work(request_class, counts, now, cheap)
+
+    def whole_queue(self, request_class: ClassState, now: float, arrival: Request | None = None) -> Work:
+        counts: list[tuple[Route, float]] = [(route, route.waiting) for route in request_class.backlogged_routes]
+        return self._work(request_class, [*counts, (arrival.route, 1)] if arrival else counts, now, None)
+
+    def _work(
+        self, request_class: ClassState, counts: list[tuple[Route, float]], now: float, cheap: bool | None
+    ) -> Work:
+        """Sum up so many waiters on each route, and the waiters of the classes that go before `request_class`."""
+        pool = self._pool
+        for higher in pool.ahead_of(request_class) if request_class.rank else ():
+            counts += [(route, route.waiting) for route in higher.backlogged_routes]
+        starts = seconds = squares = evidence = 0.0
+        for route, count in counts:
+            known = route.distribution(cheap)
+            mean, spread = known.capped_mean / _speed_up(route.times(cheap), known), known.spread
+            if route.held and not known.count:
+                mean, spread = min(now - pool.last_start, request_class.horizon), 1.0
+            starts += count
+            seconds += count * mean
+            squares += count * mean * mean * (1 + spread * spread)
+            evidence += count * known.count
+        if not seconds:
+            return Work(starts, 0.0, 0.0, 0.0)
+        return Work(starts, seconds / starts, max(0.0, squares * starts / seconds / seconds - 1), evidence / starts)
+
+    def _measure(self, request_class: ClassState, now: float) -> _Slots:
+        """This reads every run in progress, so it is kept until a good part of them or of the time has changed."""
+        pool = self._pool
+        count = max(
+            1,
+            request_class.held
+            if request_class.held >= request_class.cap
+            else pool.held + max(0, pool.room(request_class)),
+        )
+        known = self._slots.get(request_class)
+        if known and now < known.stale_at and pool.changes - known.changes + abs(count - known.total) <= count / 2:
+            return known
+        ends = free = higher = 0.0
+        unseen, shortest = count, request_class.horizon if pool.holding else 0.0
+        for flow in pool.holding:
+            route = flow.route
+            if route.request_class is not request_class and request_class.held >= request_class.cap:
+                continue
+            unseen -= flow.held
+            higher += flow.held if route.request_class.rank < request_class.rank else 0
+            mean = route.distribution().capped_mean
+            shortest = min(shortest, mean)
+            runs = [(1, now - holder.started, None if holder.cheap else False) for holder in flow.holders]
+            if elsewhere := flow.held - len(flow.holders):
+                # Of runs in other workers, only the tenant's last start is known.
+                runs.append((elsewhere, now - flow.owner.served_at + mean / 2, None))
+            for number, age, cheap in runs:
+                times = route.distribution(cheap)
+                speed = _speed_up(route.times(cheap), times)
+                chance, seconds = times.ending(max(age, 0.0) * speed, request_class.horizon * speed)
+                ends, free = ends + number * chance, free + number * seconds / speed
+        # The other slots are on their way to a waiter, or belong to a class that only other workers know.
+        ends, free = ends + unseen, free + unseen * request_class.horizon
+        # Higher classes are expected to keep their slots for as long again as they have kept this one waiting.
+        lasting = min(1.0, (now - request_class.queued_since) / request_class.horizon) if request_class.waiters else 0.0
+        share = min(1 - lasting * higher / count, request_class.cap / count)
+        known = self._slots[request_class] = _Slots(count, ends, free, share, now + shortest / NEWEST, pool.changes)
+        return known
+
+
+def _speed_up(times: RunTimes, known: Distribution) -> float:
+    """After a slow spell, the newest runs show the recovery long before the whole window does."""
+    slowest_now = times.pace * (1 + _LUCK * known.spread / sqrt(NEWEST))
+    return known.capped_mean / slowest_now if 0 < slowest_now < known.capped_mean else 1.0
+
+
+def _expected_starts(slots: _Slots, work: Work) -> float:
+    """Each run that ends starts a waiter, and the time that it leaves free starts more."""
+    runs = slots.free / work.mean / slots.ends
+    # Renewal theory gives the first figure. The second is exact if equal runs start together.
+    return slots.ends * (1 + max(runs + (work.variance - 1) / 2, runs // 1))

@@ -1,0 +1,173 @@
+"""The other workers. Their rows are added into the pool's counts, so the rest of the policy sees one queue."""
+
+from collections.abc import Collection, Hashable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from . import order, queues
+from .flows import ClassState, Flow, Request, Route
+from .pool import Pool
+from .rows import SURPLUS, Entry, read_row
+
+# How long a free slot is kept for another worker's waiter.
+KEEP_SLOT_FOR = 0.1
+
+Worker = Hashable
+# Lower is better: not below the class's reserve, the class's rank, and the place in the class.
+_Rank = tuple[bool, int, order.Key]
+
+
+class Elsewhere(NamedTuple):
+    """A waiter in another worker, which alone can shed it."""
+
+    worker: Worker
+
+
+class Peers:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.workers = 1
+        self.held = 0
+        self.waiting = 0
+        # Workers that have something to do: a slot to take, or a waiter to give up.
+        self.to_wake: set[Worker] = set()
+        self.has_news = False  # the queue has grown elsewhere, or runs were timed there, since we last trimmed ours
+        self._rows: dict[Worker, list[tuple[Flow | None, Entry]]] = {}
+        self._unresponsive: set[Worker] = set()
+        self._yielding_since = inf
+
+    def absorb(self, worker: Worker, row: object, shift: float = 0.0) -> None:
+        """Take in a worker's row. Adding `shift` to its instants puts them on our clock. A bad row raises."""
+        responsive, entries = read_row(row)
+        if shift:
+            entries = [entry.shifted(shift) for entry in entries]
+        self._replace(worker, entries)
+        (self._unresponsive.discard if responsive else self._unresponsive.add)(worker)
+
+    def forget(self, worker: Worker) -> None:
+        self._replace(worker, [])
+        del self._rows[worker]
+        self._unresponsive.discard(worker)
+        self.workers = 1 + len(self._rows)
+
+    def forget_all(self) -> None:
+        for worker in list(self._rows):
+            self.forget(worker)
+
+    def let_pass(self, request: Request, now: float) -> bool:
+        """Whether `request` may take a free slot, or must leave it to better waiters elsewhere."""
+        favoured = order.favoured_routes(request.route.request_class.backlogged_routes)
+        own = self._rank(request.flow, request.is_retry, request.arrived, favoured)
+        ahead = [(worker, entry.waiting) for other, worker, entry in self._ranks_elsewhere() if other < own]
+        if sum(waiting for _, waiting in ahead) < self._pool.room(request.route.request_class):
+            return True
+        if not self._pool.last_start < self._yielding_since <= now:
+            self._yielding_since = now
+        elif now - self._yielding_since > KEEP_SLOT_FOR:
+            # They count again when they next write their rows.
+            self._unresponsive.update(worker for worker, _ in ahead)
+            return True
+        return False
+
+    def offer(self) -> None:
+        """Wake the worker whose waiter is next for a free slot."""
+        best = min(self._ranks_elsewhere(), key=lambda each: each[0], default=None)
+        if best:
+            self.to_wake.add(best[1])
+
+    def have_waiters(self) -> bool:
+        """Whether a worker that could use a slot waits for one."""
+        return any(True for _ in self._queues(responsive=True))
+
+    def last_waiter(
+        self, request_class: ClassState, arrival: Request | None = None, *, here: bool = False, agreed: bool = False
+    ) -> Request | Elsewhere | None:
+        """The class's waiter that is the first to be shed, which may be an `arrival` that has not queued yet.
+
+        `here` leaves other workers' waiters out. With `agreed`, every worker gives the same answer.
+        """
+        agreed = agreed and self.waiting > 0
+        routes = request_class.backlogged_routes
+        if arrival and routes and arrival.route not in routes:
+            routes = {**routes, arrival.route: None}
+        favoured = order.favoured_routes(routes)
+        places: list[tuple[Flow, bool, float, Request | Elsewhere | None]] = [
+            (flow, *flow.last_place(), flow.tail())
+            for flow in (request_class.queued_flows if agreed else queues.last_flows(request_class))
+        ]
+        if self.waiting and not here:
+            places += [
+                (flow, entry.retries > 0, entry.tail_arrived, Elsewhere(worker))
+                for worker, flow, entry in self._queues(responsive=False)
+                # A sum of many flows is no long flow.
+                if flow.route.request_class is request_class and flow.tenant != SURPLUS
+            ]
+        last, last_key = None, None
+        for flow, is_retry, arrived, waiter in places:
+            key = order.to_shed(flow, is_retry, arrived, flow.route in favoured, agreed)
+            if last_key is None or key < last_key:
+                last, last_key = waiter, key
+        if arrival:
+            key = order.to_shed(arrival.flow, arrival.is_retry, inf, arrival.route in favoured, agreed, arriving=True)
+            if last_key is None or key < last_key:
+                return arrival
+        return last
+
+    def _queues(self, responsive: bool) -> Iterator[tuple[Worker, Flow, Entry]]:
+        for worker, row in self._rows.items():
+            if not (responsive and worker in self._unresponsive):
+                for flow, entry in row:
+                    if flow and entry.waiting:
+                        yield worker, flow, entry
+
+    def _ranks_elsewhere(self) -> Iterator[tuple[_Rank, Worker, Entry]]:
+        favoured = {
+            route
+            for request_class in self._pool.classes
+            for route in order.favoured_routes(request_class.backlogged_routes)
+        }
+        for worker, flow, entry in self._queues(responsive=True):
+            if self._pool.room(flow.route.request_class) > 0:
+                yield self._rank(flow, entry.head_is_retry, entry.head_arrived, favoured), worker, entry
+
+    def _rank(self, flow: Flow, is_retry: bool, arrived: float, favoured: Collection[Route]) -> _Rank:
+        request_class = flow.route.request_class
+        unreserved = request_class.held >= self._pool.reserves.get(request_class, 0)
+        return unreserved, request_class.rank, order.to_start(flow, is_retry, arrived, flow.route in favoured)
+
+    def _replace(self, worker: Worker, entries: list[Entry]) -> None:
+        row: list[tuple[Flow | None, Entry]] = []
+        waiting = self.waiting
+        # Add before subtracting, so that a flow that stays busy never looks idle.
+        for entry in entries:
+            flow = self._flow(entry)
+            row.append((flow, entry))
+            self._count(flow, entry, 1)
+        for flow, entry in self._rows.get(worker, ()):
+            self._count(flow, entry, -1)
+        self._rows[worker] = row
+        self.has_news |= self.waiting > waiting
+        self.workers = 1 + len(self._rows)
+
+    def _flow(self, entry: Entry) -> Flow | None:
+        """Slots of a class that we do not know count against the limit. Its waiters have no rank here."""
+        pool = self._pool
+        request_class = pool.classes_by_name.get(entry.class_name)
+        if request_class is None:
+            return None
+        route = request_class.route(entry.route)
+        flow = route.flows.get(entry.tenant) or pool.open_flow(route, entry.tenant)
+        if entry.served_at > flow.owner.served_at + 1e-4:
+            flow.owner.served_at = entry.served_at
+            flow.owner.recent_sheds //= 2
+            request_class.burst.note_start(entry.served_at, request_class.cap, route.distribution().capped_mean)
+            pool.last_start = max(pool.last_start, entry.served_at)
+        return flow
+
+    def _count(self, flow: Flow | None, entry: Entry, sign: int) -> None:
+        self.held += sign * entry.held
+        if flow is None:
+            self._pool.held += sign * entry.held
+        else:
+            self.waiting += sign * entry.waiting
+            self._pool.count_elsewhere(flow, sign * entry.held, sign * entry.waiting, sign * entry.retries)

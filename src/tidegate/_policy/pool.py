@@ -1,0 +1,160 @@
+"""The slots, the classes that share them, and the counts of both."""
+
+from math import ceil, inf
+
+from .._config.rules import Rules
+from . import queues
+from .flows import ClassState, Flow, Request, Route, Tenant
+
+
+class Pool:
+    def __init__(self, rules: Rules) -> None:
+        self.classes: list[ClassState] = []  # highest first
+        self.held = 0
+        self.waiting = 0
+        self.holding: dict[Flow, None] = {}
+        self.last_start = -inf
+        self.changes = 0  # to this worker's own slots and waiters
+        self.caps_lowered = False  # below the number of waiters, who keep their places all the same
+        self._bounds: dict[str, int] = {}
+        self._flows = 0
+        self.configure(rules)
+
+    def configure(self, rules: Rules) -> None:
+        """Apply new rules. Requests stay, and a class that was removed ranks last until its own have ended."""
+        self.rules = rules
+        old = {request_class.name: request_class for request_class in self.classes}
+        self.classes = []
+        for each in rules.classes:
+            request_class = old.pop(each.name, None) or ClassState(each)
+            request_class.follow(each)
+            self.classes.append(request_class)
+        self.configured = {request_class.name: request_class for request_class in self.classes}
+        for request_class in old.values():
+            request_class.rules = request_class.rules._replace(reserved=0, patterns=())
+            self.classes.append(request_class)
+        for rank, request_class in enumerate(self.classes):
+            request_class.rank = rank
+        self.classes_by_name = {request_class.name: request_class for request_class in self.classes}
+        self._share_out()
+
+    def bound(self, cause: str, most: int | None) -> None:
+        """Keep the limit at `most` or below, until the same `cause` lifts that with None."""
+        if most != self._bounds.pop(cause, None) or most is not None:
+            self._bounds.update({} if most is None else {cause: most})
+            self._share_out()
+
+    def room(self, request_class: ClassState) -> int:
+        """How many more slots `request_class` could take now."""
+        free = self.limit - self.held
+        for other, reserved in self.reserves.items():
+            if other is not request_class and other.held < reserved:
+                free -= reserved - other.held
+        return min(free, request_class.cap - request_class.held)
+
+    def ahead_of(self, request_class: ClassState) -> list[ClassState]:
+        """The classes whose waiters take the slots that this one waits for. A reserve or a cap keeps classes apart."""
+        if self.reserves.get(request_class):
+            return []
+        return [
+            higher
+            for higher in self.classes[: request_class.rank]
+            if higher.held < higher.cap or higher.cap == self.limit
+        ]
+
+    def is_over_a_cap(self) -> bool:
+        return self.waiting > self.rules.max_waiting or any(
+            request_class.waiting > request_class.rules.max_waiting for request_class in self.classes
+        )
+
+    def open_flow(self, route: Route, tenant: str | None) -> Flow:
+        # Busy flows are bounded by the limits, and idle ones are kept only for their history.
+        if self._flows > 1000 + 2 * (self.held + self.waiting):
+            self._forget_idle_flows()
+        self._flows += 1
+        flow = route.flows[tenant] = Flow(route, tenant)
+        route.request_class.tenants[tenant] = flow.owner
+        return flow
+
+    def hold(self, request: Request, now: float) -> None:
+        flow = request.flow
+        route, owner = flow.route, flow.owner
+        request_class = route.request_class
+        flow.holders[request] = None
+        flow.held += 1
+        owner.held += 1
+        route.held += 1
+        request_class.held += 1
+        self.held += 1
+        self.changes += 1
+        self.holding[flow] = None
+        request.started = owner.served_at = self.last_start = now
+        if owner.recent_sheds:
+            owner.recent_sheds = owner.recent_sheds // 2 if request.has_queued() else 0
+        if owner.waiting:
+            queues.refile(flow)
+
+    def release(self, request: Request) -> None:
+        flow = request.flow
+        route, owner = flow.route, flow.owner
+        del flow.holders[request]
+        flow.held -= 1
+        owner.held -= 1
+        route.held -= 1
+        route.request_class.held -= 1
+        self.held -= 1
+        self.changes += 1
+        if not flow.held:
+            del self.holding[flow]
+        if owner.waiting:
+            queues.refile(flow)
+
+    def enqueue(self, request: Request, *, first: bool = False) -> None:
+        queues.add(request, first)
+        self.waiting += 1
+        self.changes += 1
+
+    def dequeue(self, request: Request) -> None:
+        queues.remove(request)
+        self.waiting -= 1
+        self.changes += 1
+
+    def count_elsewhere(self, flow: Flow, held: int, waiting: int, retries: int) -> None:
+        """Add to, or take from, the flow's requests in other workers."""
+        route = flow.route
+        counted: Flow | Tenant | Route | ClassState | Pool
+        for counted in (flow, flow.owner, route, route.request_class, self):
+            counted.held += held
+            counted.waiting += waiting
+        flow.retries += retries
+        if flow.held:
+            self.holding[flow] = None
+        else:
+            self.holding.pop(flow, None)
+        if flow.owner.waiting or waiting:
+            queues.refile(flow)
+
+    def _share_out(self) -> None:
+        """Below the configured concurrency, reserves and classes' caps shrink in proportion."""
+        self.limit = limit = min([self.rules.concurrency, *self._bounds.values()])
+        scale = limit / self.rules.concurrency
+        self.reserves = {
+            request_class: int(request_class.rules.reserved * scale)
+            for request_class in self.classes
+            if request_class.rules.reserved
+        }
+        self.unreserved = limit - sum(self.reserves.values())
+        for request_class in self.classes:
+            cap = ceil(request_class.rules.cap * scale) if request_class.rules.cap else limit
+            request_class.cap = max(1, min(cap, self.unreserved + self.reserves.get(request_class, 0)))
+        # While fewer slots than this are held, any class can take one.
+        self.room_for_all = min(self.unreserved, *(request_class.cap for request_class in self.classes))
+
+    def _forget_idle_flows(self) -> None:
+        self._flows = 0
+        for request_class in self.classes:
+            request_class.tenants = {}
+            for route in request_class.routes.values():
+                route.flows = {key: flow for key, flow in route.flows.items() if flow.held or flow.waiting}
+                request_class.tenants.update((key, flow.owner) for key, flow in route.flows.items())
+                self._flows += len(route.flows)

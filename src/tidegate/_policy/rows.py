@@ -1,0 +1,114 @@
+"""A worker's row: all that the others need to know about its slots and waiters, as plain data.
+
+A row is always written whole, so nothing can drift. It names its classes, so workers with different settings can
+mix. Instants are on the writer's clock.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+from math import isfinite
+from typing import Any, Final, NamedTuple
+
+from . import queues
+from .flows import Flow
+from .pool import Pool
+
+FORMAT: Final = 1
+# The tenant of the entry that sums up a class's unnamed flows.
+SURPLUS: Final = "\0surplus"
+
+# The format, whether the worker can start its waiters, and an `Entry` for each flow.
+Row = tuple[int, bool, list[tuple[Any, ...]]]
+IDLE_ROW: Final[Row] = (FORMAT, True, [])
+
+
+class Entry(NamedTuple):
+    class_name: str
+    route: str
+    tenant: str | None
+    held: int
+    served_at: float
+    # Format 1 has two figures here, which are written as 0 and not read.
+    unused_1: float
+    unused_2: float
+    waiting: int = 0
+    retries: int = 0
+    head_is_retry: bool = False
+    head_arrived: float = 0.0
+    tail_arrived: float = 0.0
+
+    def shifted(self, seconds: float) -> "Entry":
+        head, tail = self.head_arrived + seconds, self.tail_arrived + seconds
+        return self._replace(served_at=self.served_at + seconds, head_arrived=head, tail_arrived=tail)
+
+
+def write_row(pool: Pool, responsive: bool, most_flows: int) -> Row:
+    flows: Iterable[Flow] = pool.holding
+    if pool.waiting:
+        # The flows at both ends of each queue come first, so that they are never among the surplus.
+        classes = [request_class for request_class in pool.classes if request_class.waiters]
+        best = [
+            flow
+            for request_class in classes
+            for flow in (queues.next_flow(request_class), *queues.last_flows(request_class))
+        ]
+        flows = dict.fromkeys(
+            [*best, *pool.holding, *(flow for request_class in classes for flow in request_class.queued_flows)]
+        )
+    entries: list[tuple[Any, ...]] = []
+    for flow in flows:
+        if flow.holders or any(flow.queues):  # else it is only other workers'
+            if len(entries) == most_flows:
+                return FORMAT, responsive, entries + _surplus(pool, entries)
+            route = flow.route
+            held = len(flow.holders)
+            entry = (route.request_class.name, route.name, flow.tenant, held, flow.owner.served_at, 0.0, 0.0)
+            entries.append(entry + _queue(flow) if any(flow.queues) else entry)
+    return FORMAT, responsive, entries
+
+
+def read_row(row: Any) -> tuple[bool, list[Entry]]:
+    """Raises `ValueError` for anything but a row of this format."""
+    try:
+        version, responsive, entries = row
+        if version != FORMAT:
+            raise ValueError(f"format {version!r:.20}, where this worker reads {FORMAT}")
+        entries = [Entry(*entry) for entry in entries]
+        for name, route, tenant, held, served_at, _, _, waiting, retries, _, head, tail in entries:
+            if not (
+                type(name) is type(route) is str
+                and (tenant is None or type(tenant) is str)
+                and type(held) is type(waiting) is type(retries) is int
+                and 0 <= held < 2**31
+                and 0 <= retries <= waiting < 2**31
+                and isfinite(served_at + head + tail)
+            ):
+                raise ValueError("a figure is out of range")
+    except (TypeError, OverflowError):
+        raise ValueError("not a row") from None
+    return bool(responsive), entries
+
+
+def _queue(flow: Flow) -> tuple[int, int, bool, float, float]:
+    head, tail = flow.head(), flow.tail()
+    assert head and tail
+    firsts, retries = map(len, flow.queues)
+    return firsts + retries, retries, head.is_retry, head.arrived, tail.arrived
+
+
+def _surplus(pool: Pool, named: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    entries = [Entry(*entry) for entry in named]
+    surplus: list[tuple[Any, ...]] = []
+    for request_class in pool.classes:
+        own = [entry for entry in entries if entry.class_name == request_class.name]
+        flows = [flow for flow in pool.holding if flow.holders and flow.route.request_class is request_class]
+        held = sum(len(flow.holders) for flow in flows) - sum(entry.held for entry in own)
+        waiting = len(request_class.waiters) - sum(entry.waiting for entry in own)
+        if held or waiting:
+            newest = list(islice(reversed(request_class.waiters), 1))
+            route = (newest or flows)[0].route
+            arrived = newest[0].arrived if newest else 0.0
+            surplus.append(
+                (request_class.name, route.name, SURPLUS, held, 0.0, 0.0, 0.0, waiting, 0, False, arrived, arrived)
+            )
+    return surplus

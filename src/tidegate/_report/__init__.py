@@ -1,0 +1,1 @@
+"""What the gate tells its operators: snapshots, metrics and the log of sheds."""
