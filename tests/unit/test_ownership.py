@@ -21,6 +21,7 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from tests.support.servers import until
 from tidegate import Gate, Overloaded, RequestClass, Ticket, asgi, current_ticket, protect, testing, wsgi
+from tidegate._core.slot import admit_here
 from tidegate.wsgi import watchdog
 
 from .apps import PROTOCOLS, Service, admitted, held
@@ -449,3 +450,17 @@ def test_a_shed_is_an_object_to_a_json_logger():
     [shed] = records
     assert json.loads(json.dumps(shed)).items() >= {"reason": "expired", "tenant": "t", "enforced": True}.items()
     assert (shed.reason, pickle.loads(pickle.dumps(shed))) == ("expired", shed)
+
+
+def test_a_hang_up_that_is_seen_just_after_the_start_does_not_take_the_slot_from_the_run():
+    gate = Gate(1)
+    engine, free = gate._engine, hold(gate)
+    waiter = admit_here(engine, None, 100, None, wait=True)
+
+    def caller_left_as_the_store_starts_it():
+        free()
+        engine.next_sleep(waiter)
+        return True
+
+    engine.block(waiter, caller_left_as_the_store_starts_it)
+    assert gate.snapshot().running == 1

@@ -94,14 +94,17 @@ class Engine:
             self._report(admission)
         return admission
 
-    def release(self, admission: Admission, outcome: Outcome) -> None:
-        """End a run, or withdraw a waiter. Only the first call counts, and a finalizer may make it."""
+    def release(self, admission: Admission, outcome: Outcome, *, unless_started: bool = False) -> None:
+        """End a run, or withdraw a waiter. Only the first call counts, and a finalizer may make it.
+
+        A store's thread can start a waiter at any moment. So whoever cannot stop the work says `unless_started`.
+        """
         if self.lock._is_owned():
-            native.start_thread(partial(self.release, admission, outcome))
+            native.start_thread(partial(self.release, admission, outcome, unless_started=unless_started))
             return
         scheduler = self.scheduler
         with self.transaction:
-            if admission.state >= ENDED:
+            if admission.state >= (STARTED if unless_started else ENDED):
                 return
             admission.outcome = outcome = admission.outcome_on_return if outcome is Outcome.FINISHED else outcome
             if admission.state == STARTED:
@@ -136,7 +139,7 @@ class Engine:
                 while (seconds := self.next_sleep(admission)) is not None:
                     alarm.sleep(min(seconds, _LOOK_FOR_HANG_UP_EVERY) if caller_left else seconds)
                     if caller_left and caller_left():
-                        self.release(admission, Outcome.ABANDONED)
+                        self.release(admission, Outcome.ABANDONED, unless_started=True)
         except BaseException:
             self._give_up(admission)
             raise

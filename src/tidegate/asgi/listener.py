@@ -128,7 +128,7 @@ class Listener:
         if self.on_hang_up:
             self.on_hang_up()
         elif self._admission.state < STARTED:
-            self._admission.engine.release(self._admission, Outcome.ABANDONED)
+            self._admission.engine.release(self._admission, Outcome.ABANDONED, unless_started=True)
 
     def _account(self, size: int) -> None:
         self._size += size
