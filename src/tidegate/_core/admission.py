@@ -1,10 +1,10 @@
 """The gate's own record of one request, from its arrival to its release. Users see only its `Ticket`."""
 
 from enum import Enum
-from typing import Protocol
+from typing import Final, Protocol
 
 from .._config.errors import DeadlineExceeded, Overloaded
-from .._policy.flows import Request
+from .._policy.flows import Arrival, Request
 from .._runtime.waking import Alarm, Clock, Timeout
 
 
@@ -15,6 +15,10 @@ class Outcome(Enum):
     CUT_SHORT = "cut short"  # its deadline stopped it, or made it leave work out
     FAILED = "failed"
     ABANDONED = "abandoned"  # its caller left, or its task was cancelled
+
+
+# Reading a member of an enum is slow enough to matter on every request.
+FINISHED: Final = Outcome.FINISHED
 
 
 class Issuer(Protocol):
@@ -29,17 +33,26 @@ class Issuer(Protocol):
 
 
 class Admission(Request):
-    engine: Issuer
-    own_deadline: float
-    # The admission that it was made inside, of any gate. That one's deadline holds for this one too.
-    outer: "Admission | None" = None
-    alarm: Alarm | None = None
-    outcome: Outcome | None = None
-    # What the run counts as if its code ends normally. Its ticket and `call_off` change that.
-    outcome_on_return = Outcome.FINISHED
-    degraded: bool | None = None  # until it is asked
-    failure: BaseException | None = None  # what the app's framework may have made an error page of
-    is_reported = False
+    __slots__ = (
+        *("engine", "own_deadline", "outer", "alarm", "outcome", "outcome_on_return", "degraded", "failure"),
+        *("is_reported", "__weakref__"),
+    )
+
+    def __init__(self, arrival: Arrival, engine: Issuer, outer: "Admission | None") -> None:
+        Request.__init__(self, arrival)
+        self.engine = engine
+        self.own_deadline = self.deadline
+        # The admission that it was made inside, of any gate. That one's deadline holds for this one too.
+        self.outer = outer
+        if outer is not None:
+            self.deadline = self.due()
+        self.alarm: Alarm | None = None
+        self.outcome: Outcome | None = None
+        # What the run counts as if its code ends normally. Its ticket and `call_off` change that.
+        self.outcome_on_return: Outcome = FINISHED
+        self.degraded: bool | None = None  # until it is asked
+        self.failure: BaseException | None = None  # what the app's framework may have made an error page of
+        self.is_reported = False
 
     def due(self) -> float:
         """The deadline as it stands now. Work that outlives a finished request is no longer bound by that one's."""
@@ -71,7 +84,7 @@ class Admission(Request):
 def outcome_of(error: type[BaseException] | None) -> Outcome:
     """The outcome of a block that ends with this kind of exception."""
     if error is None:
-        return Outcome.FINISHED
+        return FINISHED
     if issubclass(error, DeadlineExceeded):
         return Outcome.CUT_SHORT
     return Outcome.FAILED if issubclass(error, Exception) else Outcome.ABANDONED

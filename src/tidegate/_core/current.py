@@ -28,16 +28,17 @@ Generators = dict["Block", None]
 class Block:
     """A request or a `with` block. One without an admission and without a ticket only marks a request."""
 
-    ticket: Any = None  # made when it is first asked for
-    ended = False
-    # If a generator opened it: that generator, and the task or thread that it shares its context with.
-    generator: FrameType | None = None
-    consumer: object = None
+    __slots__ = ("admission", "consumer", "ended", "generator", "previous", "request", "ticket")
 
     def __init__(self, previous: "Block", request: Generators | None, admission: Admission | None) -> None:
         self.previous = previous
         self.request = request
         self.admission = admission
+        self.ticket: Any = None  # made when it is first asked for
+        self.ended = False
+        # If a generator opened it: that generator, and the task or thread that it shares its context with.
+        self.generator: FrameType | None = None
+        self.consumer: object = None
 
     def is_over(self) -> bool:
         return self.ended or (self.admission is not None and self.admission.state != STARTED)
@@ -45,6 +46,21 @@ class Block:
     def is_paused(self) -> bool:
         """Whether a generator opened it, and is not running now."""
         return self.generator is not None and self.generator.f_back is None
+
+    def end_request(self, response_is_complete: bool) -> None:
+        """Frameworks drop a broken response's generators unclosed, so their slots would wait for a collection."""
+        self.ended = True
+        if self.request and not response_is_complete:
+            for block in list(self.request):
+                block._abandon_if_dropped()
+
+    def _abandon_if_dropped(self) -> None:
+        generator, admission = self.generator, self.admission
+        if generator is None or admission is None or not self.is_paused():
+            return
+        # An async generator also looks paused while it awaits something, so its task must be over too.
+        if generator.f_code.co_flags & CO_GENERATOR or not waking.runs_elsewhere(self.consumer):
+            admission.engine.release(admission, Outcome.ABANDONED)
 
 
 NOWHERE = Block(None, None, None)  # type: ignore[arg-type]
@@ -74,11 +90,19 @@ def first_admission(block: Block) -> Admission | None:
     return next(admissions(block, block.request), None)
 
 
+def in_request() -> Block | None:
+    """The innermost open block, if it is part of an HTTP request."""
+    block = INNERMOST.get()
+    while block.ended:
+        block = block.previous
+    return None if block.request is None else block
+
+
 def enter(admission: Admission | None, opener: FrameType | None = None) -> Block:
     """Open a block in the present context. `opener` is the frame that has the `with` statement."""
     previous = INNERMOST.get()
-    if previous.ended:
-        previous = _without_ended(previous)
+    while previous.ended:
+        previous = previous.previous
     block = Block(previous, previous.request, admission)
     if opener is not None and (generator := _generator_behind(opener)) is not None:
         block.generator, block.consumer = generator, waking.current_task()
@@ -91,8 +115,8 @@ def enter(admission: Admission | None, opener: FrameType | None = None) -> Block
 def leave(block: Block) -> None:
     """This may be called in any context, because it changes one only if the block is that one's innermost."""
     block.ended = True
-    if block.previous.ended:
-        block.previous = _without_ended(block.previous)
+    while block.previous.ended:
+        block.previous = block.previous.previous
     if block.generator is not None:
         block.generator = block.consumer = None
         if block.request is not None:
@@ -104,29 +128,14 @@ def leave(block: Block) -> None:
 def enter_request(outer: Block | None, admission: Admission | None) -> Block:
     """Open an HTTP request's block. `outer` is the one that other middleware has opened for the same request."""
     previous = INNERMOST.get()
+    while previous.ended:
+        previous = previous.previous
     request = {} if outer is None else outer.request
     if previous.request is not None and previous.request is not request:
         # A server can start a request in the context of the last one on its connection.
         previous = outer or NOWHERE
     block = Block(previous, request, admission)
     INNERMOST.set(block)
-    return block
-
-
-def abandon_generators(request: Generators) -> None:
-    """Frameworks drop a broken response's generators unclosed, so their slots would wait for a collection."""
-    for block in list(request):
-        generator, admission = block.generator, block.admission
-        if generator is None or admission is None or not block.is_paused():
-            continue
-        # An async generator also looks paused while it awaits something, so its task must be over too.
-        if generator.f_code.co_flags & CO_GENERATOR or not waking.runs_elsewhere(block.consumer):
-            admission.engine.release(admission, Outcome.ABANDONED)
-
-
-def _without_ended(block: Block) -> Block:
-    while block.ended:
-        block = block.previous
     return block
 
 

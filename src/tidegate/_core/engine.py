@@ -22,7 +22,7 @@ from .._stores.choice import Choice, open_store
 from .._stores.memory import MemoryStore
 from .._stores.protocol import Store, StoreLog, Worker
 from .._stores.servers import is_preloading
-from .admission import Admission, Outcome
+from .admission import FINISHED, Admission, Outcome
 
 _LOOK_FOR_HANG_UP_EVERY = 0.1
 
@@ -73,11 +73,7 @@ class Engine:
         """Start, queue or refuse a request. It is bound by the deadline of `outer`, for as long as that holds."""
         for rewrite in self.rewrites:
             arrival = rewrite(arrival)
-        admission = Admission(arrival)
-        admission.engine, admission.own_deadline = self, arrival.deadline
-        if outer is not None:
-            admission.outer = outer
-            admission.deadline = admission.due()
+        admission = Admission(arrival, self, outer)
         for listener in self._request_listeners:
             listener.arrived(admission)
         settings = self.settings
@@ -106,9 +102,9 @@ class Engine:
         with self.transaction:
             if admission.state >= (STARTED if unless_started else ENDED):
                 return
-            admission.outcome = outcome = admission.outcome_on_return if outcome is Outcome.FINISHED else outcome
+            admission.outcome = outcome = admission.outcome_on_return if outcome is FINISHED else outcome
             if admission.state == STARTED:
-                scheduler.finish(admission, outcome is Outcome.FINISHED, self.clock())
+                scheduler.finish(admission, outcome is FINISHED, self.clock())
             else:
                 scheduler.leave(admission, Reason.ABANDONED, self.clock())
                 scheduler.outbox.append(admission)

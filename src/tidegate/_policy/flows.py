@@ -35,6 +35,7 @@ NESTED_ROUTE: Final = "(nested)"
 NEVER: Final = -1e15
 
 _ENOUGH_CHEAP_RUNS = 4
+_DISPLACED = Reason.DISPLACED
 
 
 class Arrival(NamedTuple):
@@ -59,16 +60,12 @@ class Arrival(NamedTuple):
 class Request:
     """An arrival, and what has become of it."""
 
+    __slots__ = (
+        *("arrival", "route", "tenant", "arrived", "started", "deadline", "attempt", "state", "flow", "cheap"),
+        *("is_retry", "start_by", "reprieved_until", "estimated_wait", "reason", "retry_after", "overloaded_backend"),
+        *("parent", "lender", "borrower", "waiting_children"),
+    )
     flow: "Flow"
-    # Most requests never wait, so these defaults stand here, where they cost nothing to set.
-    reason = Reason.DISPLACED  # why it was refused, or why it will be if the queue is too long for it
-    is_retry = False
-    start_by = inf
-    reprieved_until = inf  # the estimate would have refused it, and it will be judged again then
-    estimated_wait = 0.0
-    retry_after = 0.0
-    overloaded_backend = False
-    waiting_children: "dict[Request, None] | None" = None
 
     def __init__(self, arrival: Arrival) -> None:
         self.arrival = arrival
@@ -78,11 +75,17 @@ class Request:
         self.deadline = arrival.deadline
         self.attempt = arrival.attempt
         self.state = NEW
+        self.is_retry = self.overloaded_backend = False
+        self.start_by = inf
+        self.reprieved_until = inf  # the estimate would have refused it, and it will be judged again then
+        self.reason = _DISPLACED  # why it was refused, or why it will be if the queue is too long for it
+        self.estimated_wait = self.retry_after = 0.0
         self.cheap = False  # it has been told to do the cheap version of its work
         # A request made inside another may run on that one's slot, one child at a time.
         self.parent = arrival.parent
         self.lender: Request | None = None
         self.borrower: Request | None = None
+        self.waiting_children: dict[Request, None] | None = None
 
     def waits_until(self) -> float:
         return self.arrived + min(self.route.request_class.max_wait, self.arrival.max_wait)
@@ -181,9 +184,9 @@ class Route:
     def learn(self, seconds: float, complete: bool, cheap: bool) -> None:
         if not cheap:
             self._cheap_streak = 0
-            self.run_times.add(seconds, complete, self.request_class.horizon)
+            self.run_times.add(seconds, complete)
             return
-        self.cheap_times.add(seconds, complete, self.request_class.horizon)
+        self.cheap_times.add(seconds, complete)
         self._cheap_streak += 1
         if self._cheap_streak == WINDOW // 2:
             # Old evidence must not keep every run degraded for good.

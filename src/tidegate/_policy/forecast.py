@@ -164,7 +164,7 @@ class Forecast:
 
 def _speed_up(times: RunTimes, known: Distribution) -> float:
     """After a slow spell, the newest runs show the recovery long before the whole window does."""
-    slowest_now = times.pace * (1 + _LUCK * known.spread / sqrt(NEWEST))
+    slowest_now = times.pace(known.horizon) * (1 + _LUCK * known.spread / sqrt(NEWEST))
     return known.capped_mean / slowest_now if 0 < slowest_now < known.capped_mean else 1.0
 
 

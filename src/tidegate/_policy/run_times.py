@@ -96,25 +96,33 @@ class RunTimes:
 
     def __init__(self) -> None:
         self.runs: deque[Run] = deque(maxlen=WINDOW)
-        self._unread = 0
         self._distribution = Distribution((), 0.0)
-        self.pace = 0.0  # a moving mean of the newest runs, none of them counted as longer than the horizon
+        self._pace = 0.0
+        # The runs that were ever added, and how many of them the distribution and the pace have seen.
+        self._added = self._fitted = self._paced = 0
 
     def forget(self) -> None:
         self.runs.clear()
-        self._unread = WINDOW
+        self._fitted = -WINDOW
 
-    def add(self, seconds: float, complete: bool, horizon: float) -> None:
+    def add(self, seconds: float, complete: bool) -> None:
         self.runs.append((seconds, complete))
-        self._unread += 1
-        count = len(self.runs)
-        self.pace += ((seconds if seconds < horizon else horizon) - self.pace) / (count if count < NEWEST else NEWEST)
+        self._added += 1
+
+    def pace(self, horizon: float) -> float:
+        """A moving mean of the newest runs, none of them counted as longer than the `horizon`."""
+        if new := self._added - self._paced:
+            self._paced = self._added
+            newest = list(islice(reversed(self.runs), new))
+            for count, (seconds, _) in enumerate(reversed(newest), len(self.runs) - len(newest) + 1):
+                self._pace += (min(seconds, horizon) - self._pace) / min(count, NEWEST)
+        return self._pace
 
     def distribution(self, horizon: float, guess: float | None = None) -> Distribution:
         """It is fitted only when somebody waits, and again when a sixteenth of the runs are new."""
         known = self._distribution
-        if self._unread > len(self.runs) // NEWEST or known.horizon != horizon:
-            self._unread = 0
+        if self._added - self._fitted > len(self.runs) // NEWEST or known.horizon != horizon:
+            self._fitted = self._added
             known = self._distribution = Distribution(self.runs or ([(guess, True)] if guess else ()), horizon)
         return known
 

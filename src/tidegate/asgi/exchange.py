@@ -7,7 +7,7 @@ from time import monotonic
 from types import CoroutineType
 
 from .._config.errors import DeadlineExceeded, Overloaded
-from .._core.admission import Admission, Outcome
+from .._core.admission import FINISHED, Admission, Outcome
 from .._runtime import waking
 from .._runtime.waking import running_loop
 from .._wire import answers, error_pages
@@ -44,7 +44,7 @@ class Exchange:
 
     def outcome(self) -> Outcome:
         """How the run has ended, if the app has returned without an exception."""
-        return Outcome.FAILED if self.status >= 400 else Outcome.FINISHED if self.complete else Outcome.ABANDONED
+        return Outcome.FAILED if self.status >= 400 else FINISHED if self.complete else Outcome.ABANDONED
 
     def listen(self) -> Listener:
         """Start to listen for a hang-up, unless we do already."""

@@ -101,7 +101,7 @@ class GateMiddleware:
                 if not (isinstance(error, Exception) and self._handles(error, exchange, route)):
                     raise
             finally:
-                _leave(scope, block, outer, exchange.complete)
+                block.end_request(exchange.complete)
                 engine.release(admission, outcome)
             if exchange.stalled and not exchange.status:
                 exchange.replacement = answers.upload_stalled(route.request_class.name)
@@ -151,7 +151,7 @@ class GateMiddleware:
         try:
             await self.app(scope, receive, watched_send)
         finally:
-            _leave(scope, block, outer, complete)
+            block.end_request(complete)
 
     def _prepare(self) -> None:
         routing = self._routing
@@ -159,16 +159,6 @@ class GateMiddleware:
             routing.follow_settings()
         self._prepared_for = routing.settings
         thread_pool.make_room(self._engine, routing.settings.concurrency)
-
-
-def _leave(scope: Scope, block: current.Block, outer: current.Block | None, complete: bool) -> None:
-    current.leave(block)
-    if outer is None:
-        scope.pop(current.KEY, None)
-    else:
-        scope[current.KEY] = outer
-    if block.request and not complete:
-        current.abandon_generators(block.request)
 
 
 def _read_headers(scope: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -77,8 +77,8 @@ class GateMiddleware:
         if method == "OPTIONS" and "HTTP_ACCESS_CONTROL_REQUEST_METHOD" in environ:
             route = Page.EXEMPT
         # A WSGI server never passes a context on, so any request in this one is the same, seen by other middleware.
-        outer = current.INNERMOST.get()
-        if outer.request is not None and type(route) is not Page and routing.has_slot(outer):
+        outer = run.outer = current.in_request()
+        if outer is not None and type(route) is not Page and routing.has_slot(outer):
             return None
         if routing.has_hooks and not isinstance(route, Page):
             route, tenant = routing.ask_hooks(route, RequestView(method, path or "/", environ, _read_headers))
@@ -119,7 +119,7 @@ class GateMiddleware:
                 run, threads, now, arrived if measured is not None else None
             ):
                 arrival = arrival._replace(on_last_thread=False)
-            enclosing = None if outer.request is None else current.first_admission(outer)
+            enclosing = outer and current.first_admission(outer)
             admission = run.admission = engine.admit(arrival, engine.clock() if is_last else now, enclosing)
             if admission.state < STARTED:
                 engine.block(admission, None if socket is None else partial(connection.caller_left, socket))

@@ -12,7 +12,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from .._core import current
-from .._core.admission import Admission, Outcome, outcome_of
+from .._core.admission import FINISHED, Admission, Outcome, outcome_of
 from .._core.ticket import GateTicket
 from .._report.shed_log import logger
 from .._wire import answers, error_pages
@@ -44,13 +44,14 @@ class Run:
 
     _body: Iterable[bytes] = ()
     _close_body: Callable[[], object] | None = None
-    _block: current.Block | None = None
     _is_file = False
     _cut_off_at = inf
     _sent: int | None = None  # bytes of body, from the first chunk on
 
     def __init__(self, routing: Routing, environ: WSGIEnvironment, start_response: StartResponse) -> None:
         self.admission: Admission | None = None
+        self.outer: current.Block | None = None  # that of other middleware, for the same request
+        self._block: current.Block | None = None
         self.socket: connection.Connection | None = None
         self.upload: Upload | None = None
         self._complete = False
@@ -65,9 +66,8 @@ class Run:
         self.context = copy_context()
 
     def make_current(self) -> None:
-        """Call it in `context`. The block is over once the slot has been released."""
-        outer = current.INNERMOST.get()
-        self._block = current.enter_request(None if outer.request is None else outer, self.admission)
+        """Call it in `context`."""
+        self._block = current.enter_request(self.outer, self.admission)
 
     def call(self, app: WSGIApplication) -> Iterable[bytes]:
         try:
@@ -153,11 +153,9 @@ class Run:
             watchdog.watched.pop(id(self), None)
             activity.last_end = monotonic()
             if outcome is None:
-                outcome = (
-                    Outcome.FAILED if self._status >= "4" else Outcome.FINISHED if self._complete else Outcome.ABANDONED
-                )
-            if not self._complete and self._block and self._block.request:
-                current.abandon_generators(self._block.request)
+                outcome = Outcome.FAILED if self._status >= "4" else FINISHED if self._complete else Outcome.ABANDONED
+            if self._block:
+                self._block.end_request(self._complete)
             admission.engine.release(admission, outcome)
 
     def __del__(self) -> None:
