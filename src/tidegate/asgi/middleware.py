@@ -75,7 +75,7 @@ class GateMiddleware:
 
         now = engine.clock()
         admission = exchange.admission = engine.admit(
-            terms.arrival(route, tenant, now), now, outer and current.first_admission(outer)
+            terms.arrival(route, tenant, now), now, None if outer is None else current.first_admission(outer)
         )
         try:
             if admission.state < STARTED:
@@ -85,7 +85,7 @@ class GateMiddleware:
             if admission.state == REFUSED:
                 return await exchange.answer(answers.for_refusal(admission, routing.status_code))
             if admission.deadline != inf:
-                headers.append((_DEADLINE, b"%d" % ((admission.deadline - admission.started) * 1000 + 1e-3)))
+                headers.append((_DEADLINE, b"%d" % int((admission.deadline - admission.started) * 1000 + 1e-3)))
             # In place, because outer middleware reads what the router adds to the scope.
             if routing.enforce:
                 scope["headers"] = headers

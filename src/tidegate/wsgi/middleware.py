@@ -119,7 +119,7 @@ class GateMiddleware:
                 run, threads, now, arrived if measured is not None else None
             ):
                 arrival = arrival._replace(on_last_thread=False)
-            enclosing = outer and current.first_admission(outer)
+            enclosing = None if outer is None else current.first_admission(outer)
             admission = run.admission = engine.admit(arrival, engine.clock() if is_last else now, enclosing)
             if admission.state < STARTED:
                 engine.block(admission, None if socket is None else partial(connection.caller_left, socket))
