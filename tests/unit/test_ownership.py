@@ -464,3 +464,17 @@ def test_a_hang_up_that_is_seen_just_after_the_start_does_not_take_the_slot_from
 
     engine.block(waiter, caller_left_as_the_store_starts_it)
     assert gate.snapshot().running == 1
+
+
+def test_a_broken_stream_does_not_free_a_slot_whose_ticket_it_only_entered():
+    gate, app = Gate(1, routes=["/gated"]), FastAPI()
+    protect(app, gate)
+
+    def chunks(ticket):
+        with ticket:
+            yield from "ab"
+
+    with gate.slot() as ticket:
+        app.get("/stream")(lambda: StreamingResponse(chunks(ticket)))
+        Context().run(asyncio.run, call(app, "/stream", hang_up=True))
+        assert gate.snapshot().running == 1

@@ -98,7 +98,7 @@ def in_request() -> Block | None:
     return None if block.request is None else block
 
 
-def enter(admission: Admission | None, opener: FrameType | None = None) -> Block:
+def enter(admission: Admission | None, opener: FrameType | None = None, *, owns_slot: bool = True) -> Block:
     """Open a block in the present context. `opener` is the frame that has the `with` statement."""
     previous = INNERMOST.get()
     while previous.ended:
@@ -106,7 +106,7 @@ def enter(admission: Admission | None, opener: FrameType | None = None) -> Block
     block = Block(previous, previous.request, admission)
     if opener is not None and (generator := _generator_behind(opener)) is not None:
         block.generator, block.consumer = generator, waking.current_task()
-        if block.request is not None:
+        if owns_slot and block.request is not None:
             block.request[block] = None
     INNERMOST.set(block)
     return block

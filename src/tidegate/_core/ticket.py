@@ -55,6 +55,8 @@ class Ticket:
         if left is not None and isnan(left):
             raise ValueError("seconds_left=nan is no duration: give seconds, or None for no deadline")
         self._deadline = inf if left is None else monotonic() + left
+        # Several tasks may be inside one ticket at once.
+        self._blocks: dict[current.Block, object] = {}
 
     @staticmethod
     def from_header(value: str | bytes | None) -> "Ticket":
@@ -73,14 +75,13 @@ class Ticket:
         return ticket
 
     def __enter__(self) -> "Ticket":
-        block = current.enter(self._admission, sys._getframe(1))
+        block = current.enter(self._admission, sys._getframe(1), owns_slot=False)
         block.ticket = self
-        # Several tasks may be inside one ticket at once.
-        vars(self).setdefault("_blocks", {})[block] = waking.current_task()
+        self._blocks[block] = waking.current_task()
         return self
 
     def __exit__(self, *error: object) -> None:
-        blocks, task = vars(self)["_blocks"], waking.current_task()
+        blocks, task = self._blocks, waking.current_task()
         entered = list(blocks.items())
         # A finalizer or a framework may leave the block in another task than the one that entered it.
         block = ([block for block, owner in entered if owner == task] or [block for block, _ in entered])[-1]
@@ -163,6 +164,7 @@ class GateTicket(Ticket):
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
+        self._blocks = {}
         self._clock, self._timeout = admission.engine.clock, admission.engine.timeout
 
     @property

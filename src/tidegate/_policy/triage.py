@@ -72,17 +72,8 @@ class Triage:
             seconds = request_class.max_wait
         else:
             return None
-        return (
-            None
-            if self._fits(
-                request_class,
-                self.forecast.whole_queue(request_class, now),
-                seconds,
-                request_class.correction.factor,
-                now,
-            )
-            else last
-        )
+        queue = self.forecast.whole_queue(request_class, now)
+        return None if self._fits(request_class, queue, seconds, request_class.correction.factor, now) else last
 
     def is_full(self, request: Request) -> bool:
         pool, request_class = self._pool, request.route.request_class
@@ -95,9 +86,8 @@ class Triage:
     def gives_way_to(self, request: Request) -> Request | Elsewhere | None:
         """The waiter that gives up its place for `request` in a full queue, if any."""
         own = request.route.request_class
-        for request_class in reversed(
-            [own] if own.waiting >= own.rules.max_waiting else self._pool.classes[own.rank :]
-        ):
+        classes = [own] if own.waiting >= own.rules.max_waiting else self._pool.classes[own.rank :]
+        for request_class in reversed(classes):
             # Only one of this worker's own waiters can free one of its threads.
             last = self._peers.last_waiter(
                 request_class,
