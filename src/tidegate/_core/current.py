@@ -18,7 +18,7 @@ from .._policy.flows import STARTED
 from .._runtime import waking
 from .admission import Admission, Outcome
 
-# Where a driver keeps a request's block, in the ASGI scope or the WSGI environ.
+# Where the ASGI driver keeps a request's block in its scope.
 KEY = "tidegate.block"
 
 # The open blocks of one HTTP request's generators. Its identity also tells one request from another.
@@ -92,17 +92,13 @@ def first_admission(block: Block) -> Admission | None:
 
 def in_request() -> Block | None:
     """The innermost open block, if it is part of an HTTP request."""
-    block = INNERMOST.get()
-    while block.ended:
-        block = block.previous
+    block = _skip_ended(INNERMOST.get())
     return None if block.request is None else block
 
 
 def enter(admission: Admission | None, opener: FrameType | None = None, *, owns_slot: bool = True) -> Block:
     """Open a block in the present context. `opener` is the frame that has the `with` statement."""
-    previous = INNERMOST.get()
-    while previous.ended:
-        previous = previous.previous
+    previous = _skip_ended(INNERMOST.get())
     block = Block(previous, previous.request, admission)
     if opener is not None and (generator := _generator_behind(opener)) is not None:
         block.generator, block.consumer = generator, waking.current_task()
@@ -115,8 +111,7 @@ def enter(admission: Admission | None, opener: FrameType | None = None, *, owns_
 def leave(block: Block) -> None:
     """This may be called in any context, because it changes one only if the block is that one's innermost."""
     block.ended = True
-    while block.previous.ended:
-        block.previous = block.previous.previous
+    block.previous = _skip_ended(block.previous)
     if block.generator is not None:
         block.generator = block.consumer = None
         if block.request is not None:
@@ -127,15 +122,19 @@ def leave(block: Block) -> None:
 
 def enter_request(outer: Block | None, admission: Admission | None) -> Block:
     """Open an HTTP request's block. `outer` is the one that other middleware has opened for the same request."""
-    previous = INNERMOST.get()
-    while previous.ended:
-        previous = previous.previous
+    previous = _skip_ended(INNERMOST.get())
     request = {} if outer is None else outer.request
     if previous.request is not None and previous.request is not request:
         # A server can start a request in the context of the last one on its connection.
         previous = outer or NOWHERE
     block = Block(previous, request, admission)
     INNERMOST.set(block)
+    return block
+
+
+def _skip_ended(block: Block) -> Block:
+    while block.ended:
+        block = block.previous
     return block
 
 

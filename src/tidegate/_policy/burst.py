@@ -20,12 +20,16 @@ class Burst:
 
     def until(self, mean_run: float) -> float:
         """The instant from which the estimate may refuse a request."""
-        return self._filled_at + min(_MOMENT * mean_run, LONGEST_MOMENT)
+        return self._filled_at + _moment(mean_run)
 
     def note_start(self, now: float, slots: int, mean_run: float) -> None:
         """If every slot has changed hands within a moment, the work is quick, and the burst begins again."""
         self._starts += 1
         if self._starts >= slots:
-            if now - self._round_began < min(_MOMENT * mean_run, LONGEST_MOMENT):
+            if now - self._round_began < _moment(mean_run):
                 self._filled_at = now
             self._round_began, self._starts = now, 0
+
+
+def _moment(mean_run: float) -> float:
+    return min(_MOMENT * mean_run, LONGEST_MOMENT)

@@ -23,7 +23,7 @@ _REMEMBERED = 512
 class Correction:
     def __init__(self) -> None:
         self.factor = 1.0  # the length of the queue, as a multiple of the estimate
-        self.places = 1.0  # the estimate, when it last refused a request
+        self.places = 1.0  # the estimate, when it last judged a queue
         self._start_bys: deque[float] = deque(maxlen=_REMEMBERED)  # of refused requests
         self._refusals = 0  # of first attempts, since the last start
 
@@ -33,11 +33,7 @@ class Correction:
 
     def is_overloaded(self) -> bool:
         """Whether the class has had to refuse requests since it last had a slot to spare."""
-        return self.factor < 1 or bool(self._start_bys)
-
-    def is_settled(self) -> bool:
-        """Whether a free slot can teach nothing more."""
-        return not self._start_bys and self.factor >= 1
+        return self.is_shortened() or bool(self._start_bys)
 
     def note_refusal(self, start_by: float, attempt: int) -> None:
         self._start_bys.append(start_by)

@@ -300,7 +300,7 @@ class Scheduler:
                 request_class.tally[NEEDLESS_REFUSALS] += request_class.correction.note_free_slot(
                     now, unused, self.peers.workers
                 )
-                if request_class.correction.is_settled():
+                if not request_class.correction.is_overloaded():
                     del self._checking[request_class]
 
     def _lend(self, parent: Request) -> None:
