@@ -45,6 +45,11 @@ class Correction:
         """A late refusal. Each of the `workers` sees only its share of them, so it takes a longer step."""
         self._change(self.factor - workers * _LATE_STEP / self.places)
 
+    def note_spent_retry(self, start_by: float) -> None:
+        """A retry has timed out. Had its first attempt not been refused early, it could wait until `start_by`."""
+        if self._start_bys:
+            self._start_bys.append(start_by)
+
     def note_free_slot(self, now: float, unused: float, workers: int) -> bool:
         """Whether a refusal was needless, given a slot that the class has no waiter for and the share of such slots."""
         while self._start_bys and self._start_bys[0] < now:

@@ -11,7 +11,7 @@ from .run_times import NEWEST, Distribution, RunTimes
 
 # A queue may be this many standard deviations longer than the starts that are expected in time.
 _LUCK = 3.0
-# The share of its chance to finish that a waiter keeps: usually, and while others are being refused.
+# The share of its chance to finish that a waiter keeps: usually, and in a lasting overload.
 _KEEP = 0.8
 _KEEP_OVERLOADED = 0.95
 # Of more runs on one route, a sample tells as much.
@@ -27,6 +27,7 @@ class Work(NamedTuple):
     mean: float  # of their run times, in seconds
     variance: float  # of their run times, over the square of the mean
     evidence: float  # the number of runs that those two rest on
+    least_mean: float = 0.0  # the mean, if a slow spell that has just begun ends now
 
 
 class _Slots(NamedTuple):
@@ -49,7 +50,7 @@ class Forecast:
         """The deadline, less the time that the request's route needs."""
         if request.deadline == inf:
             return inf
-        keep = _KEEP_OVERLOADED if request.route.request_class.correction.is_overloaded() else _KEEP
+        keep = _KEEP_OVERLOADED if request.route.request_class.correction.is_shortened() else _KEEP
         return request.deadline - request.route.distribution().needs(request.deadline - now, keep)
 
     def places(self, request_class: ClassState, work: Work, seconds: float, now: float) -> float:
@@ -58,11 +59,11 @@ class Forecast:
             # Runs differ about as much as they cost, and so do the corrections of what the running ones owe.
             expected = 1 + (seconds - request_class.quota_wait) / request_class.seconds_per_run
             return max(0.0, expected + _LUCK * sqrt(1 + max(expected, 0.0)))
-        if not work.mean or seconds == inf:
+        if not work.least_mean or seconds == inf:
             return inf
         slots = self._measure(request_class, now)
         scale = slots.share * seconds / request_class.horizon
-        expected, ends = _expected_starts(slots, work) * scale, slots.ends * scale
+        expected, ends = _expected_starts(slots, work.least_mean, work.variance) * scale, slots.ends * scale
         if not ends:
             return 0.0
         # Chance decides which runs end, though no more than all of them can.
@@ -111,7 +112,7 @@ class Forecast:
         # Few runs may end within the horizon, and then it says little about the time between them.
         longest = max(request_class.horizon, route.distribution().mean / slots.total, now - self._pool.last_start)
         first = max(0.0, slots.total * request_class.horizon - slots.free) / (slots.ends * slots.total)
-        each = request_class.horizon / _expected_starts(slots, work)
+        each = request_class.horizon / _expected_starts(slots, work.mean, work.variance)
         return (min(first, longest) + (work.starts - 1) * min(each, longest)) / max(slots.share, 1 / slots.total)
 
     def ahead(self, flow: Flow, place: int, now: float, cheap: bool | None = None) -> Work:
@@ -144,19 +145,21 @@ class Forecast:
         pool = self._pool
         for higher in pool.ahead_of(request_class) if request_class.rank else ():
             counts += [(route, route.waiting) for route in higher.backlogged_routes]
-        starts = seconds = squares = evidence = 0.0
+        starts = seconds = least = squares = evidence = 0.0
         for route, count in counts:
-            known = route.distribution(cheap)
-            mean, spread = known.capped_mean / _speed_up(route.times(cheap), known), known.spread
+            times, known = route.times(cheap), route.distribution(cheap)
+            mean, spread = known.capped_mean / _speed_up(times, known), known.spread
             if route.held and not known.count:
                 mean, spread = min(now - pool.last_start, request_class.horizon), 1.0
             starts += count
             seconds += count * mean
+            least += count * times.quickest_lately(mean, known.horizon, now)
             squares += count * mean * mean * (1 + spread * spread)
             evidence += count * known.count
         if not seconds:
             return Work(starts, 0.0, 0.0, 0.0)
-        return Work(starts, seconds / starts, max(0.0, squares * starts / seconds / seconds - 1), evidence / starts)
+        variance = max(0.0, squares * starts / seconds / seconds - 1)
+        return Work(starts, seconds / starts, variance, evidence / starts, least / starts)
 
     def _measure(self, request_class: ClassState, now: float) -> _Slots:
         """This reads every run in progress, so it is kept until a good part of them or of the time has changed."""
@@ -211,8 +214,8 @@ def _speed_up(times: RunTimes, known: Distribution) -> float:
     return known.capped_mean / slowest_now if 0 < slowest_now < known.capped_mean else 1.0
 
 
-def _expected_starts(slots: _Slots, work: Work) -> float:
+def _expected_starts(slots: _Slots, mean: float, variance: float) -> float:
     """Each run that ends starts a waiter, and the time that it leaves free starts more."""
-    runs = slots.free / work.mean / slots.ends
+    runs = slots.free / mean / slots.ends
     # Renewal theory gives the first figure. The second is exact if equal runs start together.
-    return slots.ends * (1 + max(runs + (work.variance - 1) / 2, runs // 1))
+    return slots.ends * (1 + max(runs + (variance - 1) / 2, runs // 1))

@@ -4,10 +4,10 @@ Arrival order answers the most requests, so it holds unless one tenant or route 
 """
 
 from collections.abc import Collection
-from math import inf
+from math import inf, sqrt
 from typing import NamedTuple
 
-from .flows import ClassState, Flow, Route, TenantState
+from .flows import ClassState, Flow, Request, Route, TenantState
 from .lazy_heap import Key as Key
 from .run_times import NEWEST
 
@@ -18,6 +18,8 @@ _AS_QUICK = 1.25
 _CLEARLY_QUICKER = 2.0
 # How far a tenant can fall behind and still catch up, in starts of the lightest tenant.
 _CREDIT = 4.0
+# Two tenants ask for as much if they differ by at most this many standard deviations.
+_CHANCE = 2.0
 # In a short queue, what a tenant has just been refused is all that shows how much it sends.
 MOST_RECENT_SHEDS = 8
 
@@ -71,6 +73,22 @@ def to_shed(
         + (0 if agreed or owner.virtual_time else owner.recent_sheds)
     )
     return route in favour.quick, -asked, route in favour.routes, -arrived
+
+
+def overdue_before(first: Request, now: float) -> Request | None:
+    """The class's oldest waiter, if half its wait is over and chance alone explains why `first` goes before it.
+
+    Among equal tenants, taking turns would let some waiters time out while others had time to spare.
+    """
+    request_class = first.route.request_class
+    oldest = next(iter(request_class.waiters))
+    if oldest is first or now - oldest.arrived < oldest.start_by - now:
+        return None
+    if oldest.route is not first.route or oldest.is_retry or request_class.counts_starts:
+        return None
+    asked, asked_by_first = (owner.held + owner.waiting for owner in (oldest.flow.owner, first.flow.owner))
+    is_chance = asked - asked_by_first <= _CHANCE * sqrt(asked + asked_by_first)
+    return oldest if is_chance and oldest.flow.owner.room() > 0 else None
 
 
 def waiting_since(flow: Flow, arrived: float) -> float:

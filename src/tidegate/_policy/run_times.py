@@ -8,12 +8,17 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable
 from itertools import accumulate, islice
+from math import inf
 
 WINDOW = 512
 # The number of runs that show the present pace.
 NEWEST = 16
 # An answer rate must be this many times as high as another before chance cannot explain it.
 CLEAR_GAIN = 1.25
+
+# A slow spell may end at any moment, until it has lasted for so many horizons. Fewer runs show no usual pace.
+_SPELL = 3
+_ENOUGH_RUNS = 64
 
 Run = tuple[float, bool]  # seconds, and whether the run completed
 
@@ -98,6 +103,7 @@ class RunTimes:
         self.runs: deque[Run] = deque(maxlen=WINDOW)
         self._distribution = Distribution((), 0.0)
         self._pace = 0.0
+        self._quickest, self._quickest_at = inf, -inf
         # The runs that were ever added, and how many of them the distribution and the pace have seen.
         self._added = self._fitted = self._paced = 0
 
@@ -117,6 +123,12 @@ class RunTimes:
             for count, (seconds, _) in enumerate(reversed(newest), len(self.runs) - len(newest) + 1):
                 self._pace += (min(seconds, horizon) - self._pace) / min(count, NEWEST)
         return self._pace
+
+    def quickest_lately(self, mean: float, horizon: float, now: float) -> float:
+        """The lowest of the recent estimates of the mean, of which `mean` is the newest."""
+        if mean <= self._quickest or now > self._quickest_at + _SPELL * horizon or len(self.runs) <= _ENOUGH_RUNS:
+            self._quickest, self._quickest_at = mean, now
+        return self._quickest
 
     def distribution(self, horizon: float, guess: float | None = None) -> Distribution:
         """It is fitted only when somebody waits, and again when a sixteenth of the runs are new."""

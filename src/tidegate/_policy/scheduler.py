@@ -234,6 +234,7 @@ class Scheduler:
             assert request is not None
             if peers.waiting and not peers.let_pass(request, now):
                 break
+            request = order.overdue_before(request, now) or request
             pool.dequeue(request)
             if request.start_by < now:
                 self._time_out(request, now)
@@ -440,6 +441,8 @@ class Scheduler:
         request_class.tally[LATE_REFUSALS] += 1.0
         if request.flow.owner.room() > 0:
             request_class.correction.note_time_out(self.peers.workers)
+            if request.attempt > 1:
+                request_class.correction.note_spent_retry(now + request_class.max_wait)
             self._checking[request_class] = None
         by_deadline = request.arrival.promised or request.start_by < request.waits_until()
         self.refuse(request, Reason.EXPIRED if by_deadline else Reason.WAIT_TOO_LONG, now)

@@ -98,7 +98,14 @@ def _basic(random):
     )
 
 
-# Each gives what it changes. The policy's constants were chosen on the first family, and one rule on retries.
+def _mixed(random, service):
+    names = random.sample(
+        ["routes", "retries", "hang-ups", "other-tails", "other-arrivals", "other-waits", "uneven-tenants"], 3
+    )
+    return {setting: value for name in names for setting, value in FAMILIES[name](random, service).items()}
+
+
+# Each gives what it changes. Nothing in the policy was chosen on the last four.
 FAMILIES = {
     "basic": lambda random, service: {},
     "routes": lambda random, service: {"routes": random.choice([(1, 1), (0.2, 1), (0.1, 0.5, 2), (0.3, 0.6, 1, 1.5)])},
@@ -110,6 +117,9 @@ FAMILIES = {
     "other-arrivals": lambda random, service: {"arrivals": random.choice(list(OTHER_ARRIVALS))},
     "other-waits": lambda random, service: {"max_wait": random.choice([2, 5, 10, 120])},
     "uneven-tenants": lambda random, service: {"tenants": random.choice([3, 12, 60]), "uneven_tenants": True},
+    "tight-deadlines": lambda random, service: {"deadline": random.choice([2, 3, 5]) * service.median},
+    "other-sizes": lambda random, service: {"slots": random.choice([3, 6, 32, 150]), "tenants": random.choice([2, 25])},
+    "mixed": _mixed,
     "threads": lambda random, service: {"threads": random.choice([4, 8, 16]) * service.slots + 1},
 }
 
