@@ -202,15 +202,16 @@ def test_callers_who_ask_too_much_do_not_get_others_refused(odd_caller, every):
     assert reasons(patient) == []
 
 
-def test_while_others_are_refused_a_waiter_keeps_more_of_its_deadline():
-    def slack(others):
-        rig, random = Rig(1, max_wait=1000, max_waiting=2), Random(1)
+def test_in_a_lasting_overload_a_waiter_keeps_more_of_its_deadline():
+    def slack(length_of_queue):
+        rig, random = Rig(1, max_wait=1000), Random(1)
         for _ in range(200):
             rig.learn(random.lognormvariate(0, 0.5), times=1)
-        rig.burst(others)
-        return rig.arrive(deadline=30, tenant="other").start_by - rig.now
+        rig.arrive()
+        rig.pool.classes[0].correction.factor = length_of_queue
+        return rig.arrive(deadline=30).start_by - rig.now
 
-    assert slack(1) > slack(10) + 0.3
+    assert slack(1) > slack(0.5) + 0.3
 
 
 def test_a_late_start_is_worth_it_where_short_budgets_give_far_more_answers():

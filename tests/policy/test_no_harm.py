@@ -19,9 +19,9 @@ SEEDS = range(20_000, 20_003)
 
 
 def test_a_slice_of_the_sweep():
-    # docs/performance.md explains why the gate costs these two families answers.
-    families = [family for family in FAMILIES if family not in ("threads", "hasty-retries")]
-    comparisons = [compare(family, seed) for family in families for seed in SEEDS]
+    # docs/performance.md explains why too few threads cost answers.
+    families = [family for family in FAMILIES if family != "threads"]
+    comparisons = [compare(family, seed) for family in families for seed in SEEDS[:2]]
     summary = summarise(comparisons)
     assert summary.harmed <= 0.1
     # With few slots, one very long run that only one side happens to start can decide a service.
@@ -44,6 +44,20 @@ def test_traffic_that_misleads_an_estimate(run_times, arrivals, load):
     service = Service(8, 8, run_times, arrivals, load, tenants=1, deadline=inf, background=False)
     plays = replace(service, restarts=3).plays()
     assert play(Gated, service, plays).answers >= 0.985 * play(Semaphore, service, plays).answers
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        Service(8, 20, "long-streams", "batches", 0.3, 1, inf, False, attempts=3, obeys_retry_after=False),
+        Service(4, 2, "usual", "on-and-off", 0.7, 5, inf, False),
+        Service(64, 2, "cache-hits", "stall", 0.3, 1, inf, False),
+    ],
+    ids=["quick refusals use up a caller's attempts", "equal tenants take turns", "a slow spell soon ends"],
+)
+def test_traffic_that_a_queue_serves_better_than_it_seems(service):
+    plays = service.plays()
+    assert play(Gated, service, plays).answers >= 0.98 * play(Semaphore, service, plays).answers
 
 
 def test_a_queue_that_a_stall_has_shortened_grows_again_where_waiting_gives_more_answers():

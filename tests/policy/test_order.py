@@ -55,6 +55,15 @@ def test_the_flow_that_holds_fewest_slots_goes_next():
     assert rig.serve_all()[0] is quiet
 
 
+@pytest.mark.parametrize(("waiters", "waited", "first"), [(5, 10, "new"), (5, 20, "old"), (30, 20, "new")])
+def test_a_tenant_that_asks_for_more_only_by_chance_is_not_left_to_time_out(waiters, waited, first):
+    rig = Rig(2, max_wait=30)
+    rig.burst(2 + waiters, tenant="old")
+    rig.now += waited
+    rig.burst(3, tenant="new", wake=False)
+    assert rig.serve_all()[0].tenant == first
+
+
 def test_flows_take_turns_at_a_single_slot():
     rig = Rig(1)
     rig.burst(9, tenant="a")
