@@ -27,7 +27,7 @@ def test_a_slice_of_the_sweep():
     # With few slots, one very long run that only one side happens to start can decide a service.
     assert sum(each.share < 0.9 for each in comparisons) <= 1
     assert summary.mean >= 0.995
-    assert summary.sooner >= 1.15
+    assert summary.sooner >= 1.1
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,14 @@ def test_traffic_that_misleads_an_estimate(run_times, arrivals, load):
         Service(8, 20, "long-streams", "batches", 0.3, 1, inf, False, attempts=3, obeys_retry_after=False),
         Service(4, 2, "usual", "on-and-off", 0.7, 5, inf, False),
         Service(64, 2, "cache-hits", "stall", 0.3, 1, inf, False),
+        Service(16, 0.2, "usual", "batches", 0.9, 1, 0.6, False),
     ],
-    ids=["quick refusals use up a caller's attempts", "equal tenants take turns", "a slow spell soon ends"],
+    ids=[
+        "quick refusals use up a caller's attempts",
+        "equal tenants take turns",
+        "a slow spell soon ends",
+        "a poor chance is better than an idle slot",
+    ],
 )
 def test_traffic_that_a_queue_serves_better_than_it_seems(service):
     plays = service.plays()

@@ -55,9 +55,10 @@ def test_the_flow_that_holds_fewest_slots_goes_next():
     assert rig.serve_all()[0] is quiet
 
 
-@pytest.mark.parametrize(("waiters", "waited", "first"), [(5, 10, "new"), (5, 20, "old"), (30, 20, "new")])
+@pytest.mark.parametrize(("waiters", "waited", "first"), [(5, 10, "new"), (5, 20, "old"), (14, 20, "new")])
 def test_a_tenant_that_asks_for_more_only_by_chance_is_not_left_to_time_out(waiters, waited, first):
     rig = Rig(2, max_wait=30)
+    rig.learn(0.1, times=100)
     rig.burst(2 + waiters, tenant="old")
     rig.now += waited
     rig.burst(3, tenant="new", wake=False)

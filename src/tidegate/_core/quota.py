@@ -158,7 +158,7 @@ class Spending:
                 return False
             if engine and run and call.is_first:
                 # Too late a start would only be wasted.
-                self._give_up_at = engine.scheduler.triage.forecast.last_useful_start(run.request, now)
+                self._give_up_at = engine.scheduler.triage.forecast.last_useful_start(run.request, now, overloaded=True)
             if now + wait > self._give_up_at or (left is not None and wait >= left):
                 raise self._failure(Reason.DEADLINE_TOO_CLOSE, wait)
             model.enqueue(call)

@@ -39,6 +39,8 @@ NO_CAP: Final = 2**62
 
 _FOR_GOOD = 1e9  # seconds, but finite, so that a timer takes it
 _ENOUGH_CHEAP_RUNS = 4
+# A few time-outs after a burst do not shorten a queue to this share of the estimate.
+_CLEARLY_SHORTER = 0.9
 _DISPLACED = Reason.DISPLACED
 
 
@@ -270,6 +272,11 @@ class ClassState:
         self.cancellable = rules.cancellable
         # How far forecasts look ahead. The bounds only keep their arithmetic finite.
         self.horizon = min(max(rules.max_wait, 1e-9), 1e9)
+
+    def is_in_lasting_overload(self, now: float) -> bool:
+        return self.correction.factor < _CLEARLY_SHORTER or (
+            bool(self.waiters) and now - self.queued_since > self.horizon
+        )
 
     def route(self, name: str) -> Route:
         route = self.routes.get(name)

@@ -11,8 +11,9 @@ from .run_times import NEWEST, Distribution, RunTimes
 
 # A queue may be this many standard deviations longer than the starts that are expected in time.
 _LUCK = 3.0
-# The share of its chance to finish that a waiter keeps: usually, and in a lasting overload.
-_KEEP = 0.8
+# The share of its chance to finish that a waiter keeps. A poor chance is better than an idle slot, but in a lasting
+# overload there is always a newer request for the slot.
+_KEEP = 0.2
 _KEEP_OVERLOADED = 0.95
 # Of more runs on one route, a sample tells as much.
 _MOST_RUNS_READ = 128
@@ -46,11 +47,11 @@ class Forecast:
         self._pool = pool
         self._slots: dict[ClassState, _Slots] = {}
 
-    def last_useful_start(self, request: Request, now: float) -> float:
+    def last_useful_start(self, request: Request, now: float, *, overloaded: bool = False) -> float:
         """The deadline, less the time that the request's route needs."""
         if request.deadline == inf:
             return inf
-        keep = _KEEP_OVERLOADED if request.route.request_class.correction.is_shortened() else _KEEP
+        keep = _KEEP_OVERLOADED if overloaded or request.route.request_class.is_in_lasting_overload(now) else _KEEP
         return request.deadline - request.route.distribution().needs(request.deadline - now, keep)
 
     def places(self, request_class: ClassState, work: Work, seconds: float, now: float) -> float:

@@ -122,7 +122,7 @@ class Triage:
         # The more run times vary, the longer until a slot is likely free.
         likely = max(wait, promised) * (1 + min(1.0, flow.route.distribution().spread))
         # A caller who stays away until too little of its deadline is left has no attempt at all.
-        affordable = self.forecast.last_useful_start(request, now) - now
+        affordable = self.forecast.last_useful_start(request, now, overloaded=True) - now
         likely = max(wait, min(likely, affordable / _JITTER))
         flow.promised_until = now + min(promised, LONGEST_RETRY_AFTER)
         # Without evidence, a second is the least that every client understands.

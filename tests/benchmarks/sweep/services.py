@@ -105,7 +105,7 @@ def _mixed(random, service):
     return {setting: value for name in names for setting, value in FAMILIES[name](random, service).items()}
 
 
-# Each gives what it changes. Nothing in the policy was chosen on the last four.
+# Each gives what it changes. Nothing in the policy was chosen on the last three.
 FAMILIES = {
     "basic": lambda random, service: {},
     "routes": lambda random, service: {"routes": random.choice([(1, 1), (0.2, 1), (0.1, 0.5, 2), (0.3, 0.6, 1, 1.5)])},
