@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from math import inf
+from math import inf, nan
 
 from .._core.names import identify
 from .._core.ticket import DEADLINE_HEADER, parse_milliseconds
@@ -27,6 +27,8 @@ class Terms:
     """What one request's headers have said so far."""
 
     time_left = inf
+    # What the app would read in the deadline header. It is NaN if the header cannot be passed on as it is.
+    time_in_header = inf
     deadline_source: str | None = None
     attempt = 1
     max_wait = inf
@@ -77,6 +79,7 @@ def readers(deadline_headers: Iterable[str]) -> dict[str, Reader]:
         "x-envoy-attempt-count": partial(_read_attempt, 1),
         "amz-sdk-request": _read_amazon_attempt,
         "accept": _read_accept,
+        DEADLINE_HEADER.lower(): _distrust_own_deadline,
     }
     known: dict[str, Reader] = {
         DEADLINE_HEADER.lower(): _read_own_deadline,
@@ -91,9 +94,15 @@ def readers(deadline_headers: Iterable[str]) -> dict[str, Reader]:
 
 def _read_own_deadline(terms: Terms, text: str) -> None:
     try:
-        _shorten(terms, parse_milliseconds(text), "x-deadline-ms")
+        seconds = parse_milliseconds(text)
     except ValueError as error:
         raise BadHeader(str(error)) from None
+    terms.time_in_header = seconds if terms.time_in_header == inf and text.isdecimal() else nan
+    _shorten(terms, seconds, "x-deadline-ms")
+
+
+def _distrust_own_deadline(terms: Terms, text: str) -> None:
+    terms.time_in_header = nan
 
 
 def _read_foreign_deadline(name: str, terms: Terms, text: str) -> None:

@@ -1,14 +1,13 @@
 """A request that no class took, which the app may still admit."""
 
 from collections.abc import Callable
-from math import inf
 
 from .._core.admission import Admission
 from .._policy.flows import STARTED, Arrival, ClassState
 from .._runtime import waking
 from .._wire.routing import Routing
 from .exchange import Exchange
-from .headers import DEADLINE, HeaderReader, view_of
+from .headers import HeaderReader, view_of, with_deadline
 from .types import Receive, Scope, Send
 
 
@@ -29,7 +28,7 @@ class LateExchange(Exchange):
         self.is_gated = True
         if tenant is None and routing.tenant:
             tenant = routing.tenant(view_of(scope, self._path))
-        terms, self._other_headers = self._reader.read(scope)
+        terms = self._reader.read(scope)
         route = routing.late_route(request_class, scope["method"], getattr(scope.get("route"), "path", None))
         return terms.arrival(route, tenant, self._arrived)
 
@@ -45,9 +44,7 @@ class LateExchange(Exchange):
             return
         if self._routing.enforce and isinstance(headers := self._scope["headers"], list):
             # In place, because the framework's request has this very list.
-            headers[:] = self._other_headers
-            if admission.deadline != inf:
-                headers.append((DEADLINE, b"%d" % admission.milliseconds_at_start()))
+            headers[:] = with_deadline(self._scope, admission)
         if self.on_start and admission.route.request_class.cancellable:
             self._soon(self.on_start)
 

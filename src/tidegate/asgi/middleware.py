@@ -1,7 +1,6 @@
 """Takes each HTTP request through the gate."""
 
 from functools import partial
-from math import inf
 from typing import Unpack
 
 from .._core import current
@@ -16,7 +15,7 @@ from .._wire.routing import Options, Page, Routing
 from . import paths
 from .cancelling import run_cancellable
 from .exchange import Exchange
-from .headers import DEADLINE, HeaderReader, view_of
+from .headers import HeaderReader, view_of, with_deadline
 from .late import LateExchange
 from .types import App, Receive, Scope, Send
 
@@ -62,7 +61,7 @@ class GateMiddleware:
         exchange = Exchange(routing, scope, receive, send)
         exchange.is_gated = True
         try:
-            terms, headers = self._reader.read(scope)
+            terms = self._reader.read(scope)
         except BadHeader as error:
             self._label(scope)
             return await exchange.answer(answers.final(400, None, str(error), route.request_class.name))
@@ -72,11 +71,9 @@ class GateMiddleware:
         )
         if admission.state != STARTED and not await self._waits_and_starts(scope, exchange, admission):
             return
-        if admission.deadline != inf:
-            headers.append((DEADLINE, b"%d" % admission.milliseconds_at_start()))
-        # In place, because outer middleware reads what the router adds to the scope.
-        if routing.enforce:
-            scope["headers"] = headers
+        if admission.deadline != admission.started + terms.time_in_header and routing.enforce:
+            # In place, because outer middleware reads what the router adds to the scope.
+            scope["headers"] = with_deadline(scope, admission)
         await self._run(scope, exchange, route.request_class.cancellable)
 
     async def _waits_and_starts(self, scope: Scope, exchange: Exchange, admission: Admission) -> bool:
