@@ -218,7 +218,7 @@ def overhead():
     yield asyncio.run(watch("the profile", "format=traffic", lambda body, _: b"routes" in body))
     yield asyncio.run(watch("neither", "", lambda _, seconds: seconds > 5))
     yield ""
-    line = "if request.attempt == 1 and request.lender is None: engine.traffic.add(request, 1.0)"
+    line = "engine.traffic.add(request, 1.0)"
     yield f"Logging a request takes {min(repeat(line, globals=locals(), number=20_000, repeat=50)) / 0.02:.3f} µs."
 
 

@@ -93,3 +93,14 @@ def test_a_worker_without_requests_reports_the_servers_last_minute(workers):
     workers.visit(busy).runs()
     workers.visit(busy, wait=False).refused()
     assert (idle.estimate().running, idle.estimate().rejection_rate) == (1, 0.5)
+
+
+def test_any_worker_finds_a_reservation_whose_id_is_read_after_it_was_listed(workers):
+    gates = workers.start(2, 1, classes=CLASSES)
+    _, other = (Client(wsgi.GateMiddleware(print, gate=gate, status_path="/status", threads=50)) for gate in gates)
+    with gates[0].slot():
+        first, second = gates[0].reserve(), gates[0].reserve()
+        until(lambda: other.get(f"/status?id={second.id}").json["position"] == 2)
+        until(lambda: other.get(f"/status?id={first.id}").json["position"] == 1)
+        second.cancel()
+        first.cancel()

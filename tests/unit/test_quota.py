@@ -297,8 +297,15 @@ def test_metrics(rig):
         (lambda: [Gate(1, name=name, quotas=[quota]) for quota in [Quota("llm")] for name in "ab"], "one gate"),
         (lambda: Gate(1, classes=[RequestClass("chat", rate="9 tokens/day")]), "quotas="),
         (lambda: Gate(1).reserve(tenant=Tenant("ann", rate="9 tokens/day")), "quotas="),
+        (lambda: Gate(1).configure(classes=[RequestClass("chat", rate="9 tokens/day")]), "quotas="),
     ],
 )
 def test_a_mistake_says_what_to_change(mistake, words):
     with pytest.raises((TypeError, ValueError), match=words):
         mistake()
+
+
+def test_an_observing_gate_with_a_quota_takes_a_plan_in_tokens():
+    gate = Gate(1, enforce=False, quotas=[Quota("observed")])
+    with gate.slot(tenant=Tenant("ann", rate="9 tokens/day")):
+        assert gate.snapshot().running == 1

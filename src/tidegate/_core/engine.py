@@ -10,25 +10,23 @@ from functools import partial
 from math import inf
 from random import random
 from time import monotonic, time
-from typing import TYPE_CHECKING
 from weakref import finalize, proxy, ref
 
 from .._config.errors import Overloaded, Reason
-from .._config.settings import TOKENS, Settings, parse_rate
-from .._policy.flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED, Arrival, ClassState, Request, Route
+from .._config.rules import Rules
+from .._config.settings import Settings
+from .._policy.flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED, Arrival, ClassState, Route
 from .._policy.scheduler import Scheduler
 from .._report.shed_log import logger
 from .._report.snapshot import CHECKPOINT_EVERY, History
-from .._report.traffic_log import NOT_RUN, TrafficLog
+from .._report.traffic_log import TrafficLog
 from .._runtime import forks, native, thread_pool, waking
 from .._stores.choice import Choice, open_store
 from .._stores.memory import MemoryStore
 from .._stores.protocol import Store, StoreLog, Worker
 from .._stores.servers import is_preloading
+from . import rates
 from .admission import FINISHED, Admission, Outcome
-
-if TYPE_CHECKING:
-    from limits import RateLimitItem
 
 LOOK_FOR_HANG_UP_EVERY = 0.1
 _LOOK_AT_QUOTA_EVERY = 0.02
@@ -61,9 +59,10 @@ class Engine:
     store: Store
     transaction: AbstractContextManager[object]
 
-    def __init__(self, name: str, settings: Settings, choice: Choice) -> None:
+    def __init__(self, name: str, settings: Settings, choice: Choice, *, sees_tokens: bool = False) -> None:
         self.name = name
-        self.settings, rules = settings.checked()
+        self.sees_tokens = sees_tokens
+        self.settings, rules = self._checked(settings)
         self.choice = choice
         self.clock: waking.Clock = monotonic
         self.timeout: waking.Timeout = waking.timeout
@@ -84,15 +83,14 @@ class Engine:
         """Start, queue or refuse a request. It is bound by the deadline of `outer`, for as long as that holds."""
         for rewrite in self.rewrites:
             arrival = rewrite(arrival)
+        settings, plan = self.settings, arrival.plan
+        if plan:
+            if plan.rate and not self.sees_tokens:
+                rates.reject_tokens(plan.rate)
+            self.scheduler.pool.expect(plan)
         admission = Admission(arrival, self, outer)
         for listener in self._request_listeners:
             listener.arrived(admission, now)
-        settings, plan = self.settings, arrival.plan
-        if plan and plan.concurrency:
-            # Before the transaction, which then reads the other workers' rows even while slots are plenty.
-            self.scheduler.pool.has_plans = True
-        if plan and plan.rate:
-            self.check_rate(plan.rate)
         with self.transaction:
             if now >= self._checkpoint_at:
                 self._checkpoint(now)
@@ -121,8 +119,7 @@ class Engine:
             admission.outcome = outcome = admission.outcome_on_return if outcome is FINISHED else outcome
             if admission.state == STARTED:
                 now = self.clock()
-                if admission.attempt == 1 and admission.lender is None:
-                    self.traffic.add(admission, NOT_RUN if admission.cheap else now - admission.started)
+                self.traffic.add(admission, now - admission.started)
                 scheduler.finish(admission, outcome is FINISHED, now)
             else:
                 scheduler.leave(admission, Reason.ABANDONED, self.clock())
@@ -227,15 +224,6 @@ class Engine:
             self._warnings.add(text)
             logger.warning("gate %r: %s", self.name, text)
 
-    def check_rate(self, rate: str) -> None:
-        if self.scheduler.pool.demand is None and any(each.namespace == TOKENS for each in parse_rate(rate)):
-            raise ValueError(f"rate={rate!r} would limit nothing, as the gate sees no tokens: give it quotas=[...]")
-
-    def charge_tokens(self, run: Request, tokens: int) -> None:
-        """Count them against the tenant's rate. Called inside a transaction."""
-        if (rates := self._rates(run)) and any(rate.namespace == TOKENS for rate in rates):
-            self.store.rates.charge(rates, run, tokens)
-
     def listen(self, listener: Listener, *, every_request: bool = False) -> None:
         self._listeners = {**self._listeners, listener: None}
         if every_request and listener not in self._request_listeners:
@@ -255,7 +243,7 @@ class Engine:
             self._worker.log.write()
 
     def configure(self, settings: Settings) -> None:
-        settings, rules = settings.checked()
+        settings, rules = self._checked(settings)
         with self.transaction:
             self.scheduler.configure(rules, self.clock())
             self.store.follow_settings()
@@ -316,8 +304,15 @@ class Engine:
             listener.forked()
         self._start_unopened()
 
+    def _checked(self, settings: Settings) -> tuple[Settings, Rules]:
+        settings, rules = settings.checked()
+        for each in settings.classes or ():
+            if each.rate and not self.sees_tokens:
+                rates.reject_tokens(each.rate)
+        return settings, rules
+
     def _arrive_unusually(self, admission: Admission, now: float) -> None:
-        scheduler, request_class, parent = self.scheduler, admission.route.request_class, admission.parent
+        scheduler, parent = self.scheduler, admission.parent
         if refusal := admission.arrival.refusal:
             scheduler.refuse(admission, refusal[0], now, retry_after=refusal[1])
         elif not self.settings.enforce:
@@ -326,29 +321,16 @@ class Engine:
             scheduler.let_in(admission, now)
         elif self.draining and not (parent and parent.state == STARTED):
             scheduler.refuse(admission, Reason.DRAINING, now, _elsewhere_soon())
-        # A run's children in its own class are part of the request that was charged.
-        elif not (rates := self._rates(admission)) or (parent and parent.route.request_class is request_class):
-            scheduler.arrive(admission, now)
-        elif blocked_for := self.store.rates.blocked_for(rates, admission):
-            scheduler.refuse(admission, Reason.RATE_LIMITED, now, retry_after=blocked_for)
         else:
-            scheduler.arrive(admission, now)
-            if admission.state != REFUSED:
-                self.store.rates.charge(rates, admission)
-
-    def _rates(self, admission: Request) -> "list[RateLimitItem] | None":
-        plan = admission.arrival.plan
-        return (
-            parse_rate(plan.rate) if plan and plan.rate else self.settings.rates.get(admission.route.request_class.name)
-        )
+            rates.arrive(scheduler, self.store, self.settings, admission, now)
 
     def _report(self, admission: Admission) -> None:
         """In the request's own task or thread, because the user's hook may be slow or use the gate."""
         if not (admission.is_reported or admission.arrival.optional):
             admission.is_reported = True
-            if admission.state == REFUSED and _wanted_a_slot(admission):
+            if admission.state == REFUSED:
                 with self.lock:
-                    self.traffic.add(admission, NOT_RUN)
+                    self.traffic.add_refusal(admission)
             for listener in self._listeners:
                 (listener.shed if admission.state == REFUSED else listener.waited)(admission)
 
@@ -398,17 +380,6 @@ def _wake_outbox(scheduler: Scheduler, lock: native.OwnedLock) -> None:
             # A waiter without an alarm yet will see its state before it sleeps.
             if isinstance(request, Admission) and request.alarm:
                 request.alarm.ring()
-
-
-def _wanted_a_slot(refused: Admission) -> bool:
-    """Whether it is a first attempt that more slots could have served."""
-    arrival = refused.arrival
-    return (
-        refused.attempt == 1
-        and refused.reason not in (Reason.RATE_LIMITED, Reason.DRAINING)
-        and not arrival.refusal
-        and arrival.deadline > arrival.arrived + arrival.backlog
-    )
 
 
 def _close(store: Store, pid: int) -> None:

@@ -66,15 +66,12 @@ class Gate:
         settings = Settings(
             concurrency, max_wait, max_waiting, deadline, routes, classes, retries_last, enforce, min_concurrency
         )
-        self._engine = engine = Engine(self.name, settings, check_store(store))
         self._quotas = _checked_quotas(quotas)
+        self._engine = engine = Engine(self.name, settings, check_store(store), sees_tokens=bool(self._quotas))
         if self._quotas:
             for quota in self._quotas:
                 quota._join(engine)
             engine.scheduler.pool.follow_quotas([quota._ledger for quota in self._quotas])
-        for each in engine.settings.classes or ():
-            if each.rate:
-                engine.check_rate(each.rate)
         self._log = ShedLog(self.name, optional_function("on_shed", on_shed))
         self._sharing, self._observer = Sharing(engine), Observer(engine, self._log)
         self._unentered = Unentered(engine)

@@ -1,14 +1,13 @@
 """Text from callers, made safe to keep."""
 
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import partial
 
 from .._config.tenants import Tenant
-
-if TYPE_CHECKING:
-    from hashlib import blake2b
+from .._runtime.digests import hex_digest
 
 _LONGEST_TENANT = 200
+
+digest = partial(hex_digest, 12)
 
 
 def identify(tenant: object) -> tuple[str | None, Tenant | None]:
@@ -18,15 +17,3 @@ def identify(tenant: object) -> tuple[str | None, Tenant | None]:
     plan = tenant if isinstance(tenant, Tenant) else None
     text = str(plan.id if plan else tenant)
     return text if len(text) <= _LONGEST_TENANT else f"{text[:32]}...{digest(text)}", plan
-
-
-def digest(text: str) -> str:
-    return _blake2b()(text.encode(errors="replace"), digest_size=12).hexdigest()
-
-
-@cache
-def _blake2b() -> "type[blake2b]":
-    # Loading OpenSSL would add a tenth to this package's import.
-    from hashlib import blake2b
-
-    return blake2b

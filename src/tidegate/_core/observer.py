@@ -14,7 +14,7 @@ from weakref import proxy
 from .._policy import tally as cells
 from .._policy.flows import REFUSED, STARTED, Request
 from .._report.shed_log import ShedLog
-from .._runtime import native
+from .._runtime.on_demand import OnDemandThread
 from .._runtime.waking import ThreadAlarm
 from .admission import Admission, Outcome
 from .engine import Engine, Listener
@@ -68,7 +68,8 @@ class Observer(Listener):
             if self._has_engine:
                 self.engine.configure(enforcing)
             else:
-                self.engine, self._has_engine = Engine(f"{real.name} (observed)", enforcing, real.choice), True
+                self.engine = Engine(f"{real.name} (observed)", enforcing, real.choice, sees_tokens=real.sees_tokens)
+                self._has_engine = True
                 self.engine.listen(_WouldShed(real, self._log))
                 real.listen(self, every_request=True)
 
@@ -76,8 +77,9 @@ class Observer(Listener):
         self._shadows: dict[Request | None, Shadow] = {}  # by real request, while that runs
         self._rung: deque[Shadow] = deque()
         self._timers: list[tuple[float, int, Shadow]] = []
+        self._live_timers = 0  # when they were last counted
         self._alarm = ThreadAlarm()
-        self._watching = native.new_lock()
+        self._thread = OnDemandThread()
 
     def arrived(self, admission: Admission, now: float) -> None:
         engine, arrival = self.engine, admission.arrival
@@ -119,31 +121,27 @@ class Observer(Listener):
     def look_at(self, shadow: Shadow) -> None:
         self._rung.append(shadow)
         self._alarm.ring()
-        if self._watching.acquire(blocking=False):
-            native.start_thread(self._watch)
+        self._thread.ensure_running(self._watch, self._has_work)
+
+    def _has_work(self) -> bool:
+        return bool(self._timers or self._rung)
 
     def _watch(self) -> None:
         clock = self.engine.clock
-        live = 0
-        while True:
-            while self._timers and self._timers[0][0] <= clock():
-                self._rung.append(heappop(self._timers)[-1])
-            while self._rung:
-                shadow = self._rung.popleft()
-                shadow.timer = None
-                if (seconds := self._advance(shadow)) is not None:
-                    shadow.timer = next(self._order)
-                    heappush(self._timers, (clock() + seconds, shadow.timer, shadow))
-                # Or a flood would keep every shadow that ever waited until its `max_wait` had passed.
-                if len(self._timers) > 2 * live + 16:
-                    self._timers = [timer for timer in self._timers if timer[1] == timer[2].timer]
-                    heapify(self._timers)
-                    live = len(self._timers)
-            self._alarm.sleep(self._timers[0][0] - clock() if self._timers else _LINGER)
-            if not self._timers and not self._rung:
-                self._watching.release()
-                if not (self._rung and self._watching.acquire(blocking=False)):
-                    return
+        while self._timers and self._timers[0][0] <= clock():
+            self._rung.append(heappop(self._timers)[-1])
+        while self._rung:
+            shadow = self._rung.popleft()
+            shadow.timer = None
+            if (seconds := self._advance(shadow)) is not None:
+                shadow.timer = next(self._order)
+                heappush(self._timers, (clock() + seconds, shadow.timer, shadow))
+            # Or a flood would keep every shadow that ever waited until its `max_wait` had passed.
+            if len(self._timers) > 2 * self._live_timers + 16:
+                self._timers = [timer for timer in self._timers if timer[1] == timer[2].timer]
+                heapify(self._timers)
+                self._live_timers = len(self._timers)
+        self._alarm.sleep(self._timers[0][0] - clock() if self._timers else _LINGER)
 
     def _advance(self, shadow: Shadow) -> float | None:
         """Do what is due, and give the seconds until more may be."""

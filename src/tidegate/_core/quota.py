@@ -19,6 +19,7 @@ from . import current
 from .admission import Admission
 from .engine import Engine
 from .names import identify
+from .rates import charge_tokens
 from .ticket import current_ticket
 
 # Other workers' spending and a cancelled deadline wake nobody, so waiting calls look for themselves.
@@ -236,7 +237,7 @@ class Spending:
 
     def _charge_tenant(self, tokens: float) -> None:
         if self._engine and self._run and tokens:
-            self._engine.charge_tokens(self._run.request, round(tokens))
+            charge_tokens(self._engine.store, self._engine.settings, self._run.request, round(tokens))
 
     def _note_change(self) -> None:
         if self._engine:

@@ -12,6 +12,7 @@ from .._config.errors import Reason
 from .._config.settings import seconds
 from .._policy.flows import ENDED, OFFERED, QUEUED, REFUSED, STARTED, Arrival
 from .._runtime import native, thread_pool, waking
+from .._runtime.on_demand import OnDemandThread
 from . import current, late, positions
 from .admission import Admission, Outcome
 from .engine import LOOK_FOR_HANG_UP_EVERY, Engine, Listener
@@ -34,27 +35,24 @@ class Unentered(Listener):
 
     def forked(self) -> None:
         self.lapses_at: dict[Admission, float] = {}
-        self._sweeping = native.new_lock()
+        self._thread = OnDemandThread()
 
     def add(self, admission: Admission) -> None:
         self.lapses_at[admission] = inf
-        if self._sweeping.acquire(blocking=False):
-            native.start_thread(self._sweep_while_needed)
+        self._thread.ensure_running(self._sweep_all, self._has_any)
 
     def take(self, admission: Admission) -> bool:
         """Only one caller gets True, which settles a race between its owner and its lapse."""
         return self.lapses_at.pop(admission, None) is not None
 
-    def _sweep_while_needed(self) -> None:
-        while True:
-            native.original("time", "sleep")(_SWEEP_EVERY)
-            for admission, lapses_at in list(self.lapses_at.items()):
-                if admission.alarm is None:
-                    self._sweep(admission, lapses_at)
-            if not self.lapses_at:
-                self._sweeping.release()
-                if not (self.lapses_at and self._sweeping.acquire(blocking=False)):
-                    return
+    def _has_any(self) -> bool:
+        return bool(self.lapses_at)
+
+    def _sweep_all(self) -> None:
+        native.original("time", "sleep")(_SWEEP_EVERY)
+        for admission, lapses_at in list(self.lapses_at.items()):
+            if admission.alarm is None:
+                self._sweep(admission, lapses_at)
 
     def _sweep(self, admission: Admission, lapses_at: float) -> None:
         now = admission.engine.clock()
@@ -73,14 +71,27 @@ class Reservation(Slot):
     """
 
     _entered = False
+    _id: str | None = None
 
-    def __init__(self, engine: Engine, unentered: Unentered, admission: Admission, id: str, maker: object) -> None:
-        self.id = id
+    def __init__(self, engine: Engine, unentered: Unentered, admission: Admission, maker: object) -> None:
         self._engine, self._unentered, self._admission = engine, unentered, admission
         self._wait = True
         self._maker = maker
         self._judged_at_change = engine.scheduler.pool.changes
         unentered.add(admission)
+
+    @property
+    def id(self) -> str:
+        """The id by which any worker can be asked for its position."""
+        admission, pool = self._admission, self._engine.scheduler.pool
+        with self._engine.lock:
+            if self._id is None:
+                self._id = os.urandom(16).hex()
+                admission.arrival = admission.arrival._replace(wait_id=digest(self._id))
+                # This has the worker list its requests anew for the others, and moves nobody in the queue.
+                pool.changes += 1
+                self._judged_at_change += 1
+            return self._id
 
     @property
     def position(self) -> int:
@@ -225,14 +236,14 @@ def reserve(
     else:
         like = Arrival(route := request_class.any_route, None, 0.0, inf)
     tenant_id, plan = (like.tenant, like.plan) if tenant is None else identify(tenant)
-    now, id = engine.clock(), os.urandom(16).hex()
+    now = engine.clock()
     deadline, on_last_thread = now + min(seconds, request_class.deadline), like.on_last_thread and not holder
     arrival = Arrival(
-        route, tenant_id, now, deadline, None, like.attempt, inf, digest(id), 0.0, on_last_thread, plan, None, True
+        route, tenant_id, now, deadline, None, like.attempt, inf, None, 0.0, on_last_thread, plan, None, True
     )
     admission = engine.admit(arrival, now)
     if admission.state == REFUSED:
         if found:
             found[1].failure = admission.overloaded(whole_request=not holder)
         raise admission.overloaded(whole_request=not holder)
-    return Reservation(engine, unentered, admission, id, holder and waking.current_task())
+    return Reservation(engine, unentered, admission, holder and waking.current_task())

@@ -27,7 +27,9 @@ class Pool:
         self.last_start = -inf
         self.changes = 0  # to this worker's own slots and waiters
         self.caps_lowered = False  # below the number of waiters, who keep their places all the same
-        self.has_plans = False  # rows must be current, because of a cap, counted starts or a quota
+        # True for good once there is a tenant's cap, a count of tenants' starts or a quota. Then a free slot is not
+        # enough to decide on, so workers must hear of all of each other's changes.
+        self.counts_more_than_slots = False
         self._bounds: dict[str, int] = {}
         self._flows = 0
         self.configure(rules)
@@ -40,7 +42,7 @@ class Pool:
         for each in rules.classes:
             request_class = old.pop(each.name, None) or ClassState(each)
             request_class.follow(each)
-            self.has_plans |= each.per_tenant is not None
+            self.counts_more_than_slots |= each.per_tenant is not None
             for tenant in request_class.tenants.values():
                 self.follow_plan(request_class, tenant, tenant.plan)
             self.classes.append(request_class)
@@ -81,8 +83,7 @@ class Pool:
 
     def follow_quotas(self, ledgers: Sequence[Ledger]) -> None:
         self.demand = Demand(ledgers)
-        # Every worker must hear of every change, as with tenants' caps.
-        self.has_plans = True
+        self.counts_more_than_slots = True
         self._share_out()
 
     def unheard_workers(self) -> float:
@@ -113,6 +114,11 @@ class Pool:
         route.request_class.tenants[tenant] = flow.owner
         return flow
 
+    def expect(self, plan: Tenant) -> None:
+        """Call it before the transaction that admits the tenant, so that the store reads the rows that a cap needs."""
+        if plan.concurrency:
+            self.counts_more_than_slots = True
+
     def follow_plan(self, request_class: ClassState, tenant: TenantState, plan: Tenant | None) -> bool:
         """Returns whether the tenant's cap has risen."""
         tenant.plan, old_cap = plan, tenant.cap
@@ -128,7 +134,7 @@ class Pool:
             tenant.weight, tenant.cap = weight, cap
             request_class.least_weight = min(request_class.least_weight, weight)
             request_class.counts_starts |= weight != 1
-            self.has_plans = True
+            self.counts_more_than_slots = True
             queues.reorder(tenant)
             for route in request_class.routes.values():
                 if flow := route.flows.get(tenant.name):
@@ -147,7 +153,7 @@ class Pool:
         self.changes += 1
         self.holding[flow] = None
         request.started = owner.served_at = self.last_start = now
-        if self.has_plans:
+        if self.counts_more_than_slots:
             self._note_plan(flow)
             if self.demand is not None:
                 self.demand.begin(request)
@@ -170,7 +176,7 @@ class Pool:
         route.request_class.held -= 1
         self.held -= 1
         self.changes += 1
-        if self.has_plans:
+        if self.counts_more_than_slots:
             self._note_plan(flow)
             if self.demand is not None:
                 self.demand.end(request, None)
@@ -183,7 +189,7 @@ class Pool:
         queues.add(request, first)
         request_class = request.route.request_class
         if request.tenant is not None and not request_class.counts_starts and order.waits_on_like_routes(request.flow):
-            request_class.counts_starts = self.has_plans = True
+            request_class.counts_starts = self.counts_more_than_slots = True
         self.waiting += 1
         self.changes += 1
 

@@ -83,7 +83,7 @@ def write_row(pool: Pool, responsive: bool, most_flows: int, now: float, *, with
             )
             named[flow] = entry + _queue(flow) if is_queued else entry
     entries = [*named.values(), *surplus]
-    if pool.has_plans and with_plans:
+    if pool.counts_more_than_slots and with_plans:
         text = f"{json.dumps(pool.demand.publish(now) if pool.demand else {})}\n{pool.plan_lines().text(named)}"
         entries.append((PLANS, text, None, 0, 0.0, 0.0, 0.0))
     return FORMAT, responsive, entries

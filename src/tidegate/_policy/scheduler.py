@@ -29,13 +29,12 @@ from .adaptive import AdaptiveLimit
 from .flows import ENDED, NEW, NO_CAP, OFFERED, PENDING, QUEUED, REFUSED, STARTED, ClassState, Flow, Request, Route
 from .peers import Elsewhere, Peers
 from .pool import Pool
+from .self_check import SelfCheck
 from .tally import (
     BOUNDS,
     DEGRADED,
     LATE,
-    LATE_REFUSALS,
     LATE_SECONDS,
-    NEEDLESS_REFUSALS,
     RETRIES,
     RUNNING,
     SERVICE_SECONDS,
@@ -55,8 +54,7 @@ class Scheduler:
         self.peers = Peers(self.pool)
         self.triage = Triage(self.pool, self.peers, random)
         self.outbox: list[Request] = []
-        # Classes that have refused requests, until it is clear whether they had to.
-        self._checking: dict[ClassState, None] = {}
+        self._self_check = SelfCheck(self.pool, self.peers)
         # While other workers' rows may be out of date, a slot that is taken is pending until the store confirms it.
         self.rows_are_current = True
         self.pending: list[Request] = []
@@ -85,7 +83,7 @@ class Scheduler:
         request_class = route.request_class
         flow = request.flow = route.flows.get(request.tenant) or pool.open_flow(route, request.tenant)
         plan = request.arrival.plan
-        if (plan or pool.has_plans) and pool.follow_plan(request_class, flow.owner, plan):
+        if (plan or pool.counts_more_than_slots) and pool.follow_plan(request_class, flow.owner, plan):
             self.dispatch(now)
         if pool.demand is not None:
             # Time alone makes room in a quota, and those who wait for it come first.
@@ -102,7 +100,7 @@ class Scheduler:
             # Nobody in this worker who could use a free slot is waiting, because freed slots are handed on at once.
             (pool.held < pool.room_for_all or self._has_room(request))
             and not request.arrival.on_last_thread
-            and (not pool.has_plans or flow.owner.room() > 0)
+            and (not pool.counts_more_than_slots or flow.owner.room() > 0)
             and (not self.peers.waiting or self.peers.let_pass(request, now))
         ):
             pool.hold(request, now)
@@ -333,34 +331,10 @@ class Scheduler:
             request.route.request_class.tally[RUNNING] -= 1.0
         pool = self.pool
         pool.release(request)
-        if self._checking:
-            if pool.demand is not None:
-                pool.demand.review(pool.classes, now)
-            self._check_refusals(now)
+        if self._self_check.in_doubt:
+            self._self_check.note_free_slot(now)
         if pool.waiting:
             self.dispatch(now)
-
-    def _check_refusals(self, now: float) -> None:
-        """A slot is free. If it is about to pass a class by, a request that the class refused could have had it."""
-        pool = self.pool
-        for request_class in list(self._checking):
-            if request_class.quota_is_busy:
-                continue  # its tokens keep for the next run
-            if (room := pool.room(request_class)) > 0 and not any(
-                self._could_use_a_slot(each) for each in pool.classes[: request_class.rank + 1]
-            ):
-                busy = sum(each.held for each in pool.classes[: request_class.rank + 1])
-                unused = max(room, min(request_class.cap - request_class.held, pool.limit - busy)) / request_class.cap
-                request_class.tally[NEEDLESS_REFUSALS] += request_class.correction.note_free_slot(
-                    now, unused, self.peers.workers
-                )
-                if not request_class.correction.is_overloaded():
-                    del self._checking[request_class]
-
-    def _could_use_a_slot(self, request_class: ClassState) -> bool:
-        if not (request_class.waiting and self.pool.has_plans):
-            return request_class.waiting > 0
-        return queues.next_flow(request_class) is not None or self.peers.have_waiters(request_class)
 
     def _lend(self, parent: Request) -> None:
         children = parent.waiting_children
@@ -426,24 +400,15 @@ class Scheduler:
     def _refuse_early(self, request: Request, reason: Reason, now: float) -> None:
         """Refuse a request that might have gone on waiting, and remember to check that."""
         if not request.arrival.optional and request.start_by > now:
-            flow, request_class = request.flow, request.route.request_class
-            # A tenant at its cap could not have used a free slot, so it says nothing about the class's queue.
-            if flow.owner.room() > 0:
-                request_class.correction.note_refusal(request.start_by, request.attempt)
-                self._checking[request_class] = None
+            self._self_check.note_early_refusal(request)
+            flow = request.flow
             if flow.owner.recent_sheds < order.MOST_RECENT_SHEDS:
                 flow.owner.recent_sheds += 1
                 queues.refile(flow)
         self.refuse(request, reason, now)
 
     def _time_out(self, request: Request, now: float) -> None:
-        request_class = request.route.request_class
-        request_class.tally[LATE_REFUSALS] += 1.0
-        if request.flow.owner.room() > 0:
-            request_class.correction.note_time_out(self.peers.workers)
-            if request.attempt > 1:
-                request_class.correction.note_spent_retry(now + request_class.max_wait)
-            self._checking[request_class] = None
+        self._self_check.note_time_out(request, now)
         by_deadline = request.arrival.promised or request.start_by < request.waits_until()
         self.refuse(request, Reason.EXPIRED if by_deadline else Reason.WAIT_TOO_LONG, now)
 

@@ -4,6 +4,7 @@ from math import isnan, nan
 from struct import Struct
 from zlib import crc32
 
+from .._config.errors import Reason
 from .._policy.flows import Request, Route
 
 KEPT_REQUESTS = 20_000
@@ -46,9 +47,24 @@ class TrafficLog:
         self._keys = _RouteKeys()
 
     def add(self, request: Request, ran: float) -> None:
-        arrived, records = request.arrived, self.records
-        records += _pack(
-            arrived + self.clock_to_unix, request.arrival.deadline - arrived, ran, self._keys[request.route]
-        )
-        if len(records) > _MOST_BYTES:
-            del records[:-KEPT_BYTES]
+        """Retries and borrowers need no slots of their own. A degraded run does not show how long the work takes."""
+        if request.attempt == 1 and request.lender is None:
+            arrived, records = request.arrived, self.records
+            records += _pack(
+                arrived + self.clock_to_unix,
+                request.arrival.deadline - arrived,
+                NOT_RUN if request.cheap else ran,
+                self._keys[request.route],
+            )
+            if len(records) > _MOST_BYTES:
+                del records[:-KEPT_BYTES]
+
+    def add_refusal(self, request: Request) -> None:
+        """It is kept only if more slots could have served it."""
+        arrival = request.arrival
+        if (
+            request.reason not in (Reason.RATE_LIMITED, Reason.DRAINING)
+            and not arrival.refusal
+            and arrival.deadline > arrival.arrived + arrival.backlog
+        ):
+            self.add(request, NOT_RUN)

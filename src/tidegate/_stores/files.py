@@ -9,10 +9,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from hashlib import blake2b
+from functools import partial
 from pathlib import Path
 
 from .._runtime import native
+from .._runtime.digests import hex_digest
 from .._runtime.processes import start_time
 from . import servers
 
@@ -22,9 +23,7 @@ _KEEP_NAMED = 24 * 3600
 # gevent's leaves a pipe open until its loop next runs, and can switch greenlets while the gate is locked.
 close: Callable[[int], None] = native.original("os", "close")
 
-
-def digest(text: str) -> str:
-    return blake2b(text.encode(), digest_size=8).hexdigest()
+digest = partial(hex_digest, 8)
 
 
 def server_label(master_pid: int) -> str:

@@ -67,7 +67,7 @@ class HostStore:
                 # Changed rows cannot matter while nobody waits and every class would still have room.
                 and (
                     pool.waiting
-                    or pool.has_plans
+                    or pool.counts_more_than_slots
                     or counters[QUEUED_AT] > self._writes_read
                     or pool.held + counters[TAKEN] - self._taken_read >= pool.room_for_all
                 )

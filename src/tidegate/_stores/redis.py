@@ -296,7 +296,9 @@ class RedisStore:
         """Whether this worker must hear of every change: an old row could make it refuse or wait for nothing."""
         pool = self._scheduler.pool
         return (
-            pool.waiting > 0 or pool.has_plans or any(pool.room(request_class) <= 0 for request_class in pool.classes)
+            pool.waiting > 0
+            or pool.counts_more_than_slots
+            or any(pool.room(request_class) <= 0 for request_class in pool.classes)
         )
 
     def _swap_samples(self, now: float) -> None:

@@ -1,0 +1,53 @@
+"""Finds out whether refusals were needless or late, and tells each class's `Correction`."""
+
+from . import queues
+from .flows import ClassState, Request
+from .peers import Peers
+from .pool import Pool
+from .tally import LATE_REFUSALS, NEEDLESS_REFUSALS
+
+
+class SelfCheck:
+    """A tenant at its cap could not have used a free slot, so its refusals say nothing about the class's queue."""
+
+    def __init__(self, pool: Pool, peers: Peers) -> None:
+        self._pool, self._peers = pool, peers
+        # Classes that have refused requests, until it is clear whether they had to.
+        self.in_doubt: dict[ClassState, None] = {}
+
+    def note_early_refusal(self, request: Request) -> None:
+        if request.flow.owner.room() > 0:
+            request_class = request.route.request_class
+            request_class.correction.note_refusal(request.start_by, request.attempt)
+            self.in_doubt[request_class] = None
+
+    def note_time_out(self, request: Request, now: float) -> None:
+        request_class = request.route.request_class
+        request_class.tally[LATE_REFUSALS] += 1.0
+        if request.flow.owner.room() > 0:
+            request_class.correction.note_time_out(self._peers.workers)
+            if request.attempt > 1:
+                request_class.correction.note_spent_retry(now + request_class.max_wait)
+            self.in_doubt[request_class] = None
+
+    def note_free_slot(self, now: float) -> None:
+        """If the slot is about to pass a class by, a request that the class refused could have had it."""
+        pool = self._pool
+        if pool.demand is not None:
+            pool.demand.review(pool.classes, now)
+        for request_class in list(self.in_doubt):
+            if request_class.quota_is_busy:
+                continue  # its tokens keep for the next run
+            this_and_higher = pool.classes[: request_class.rank + 1]
+            if (room := pool.room(request_class)) > 0 and not any(map(self._could_use_a_slot, this_and_higher)):
+                busy = sum(each.held for each in this_and_higher)
+                unused = max(room, min(request_class.cap - request_class.held, pool.limit - busy)) / request_class.cap
+                correction = request_class.correction
+                request_class.tally[NEEDLESS_REFUSALS] += correction.note_free_slot(now, unused, self._peers.workers)
+                if not correction.is_overloaded():
+                    del self.in_doubt[request_class]
+
+    def _could_use_a_slot(self, request_class: ClassState) -> bool:
+        if not (request_class.waiting and self._pool.counts_more_than_slots):
+            return request_class.waiting > 0
+        return queues.next_flow(request_class) is not None or self._peers.have_waiters(request_class)
