@@ -117,7 +117,9 @@ class Demand:
         for usage in run.kind.usages.values():
             if usage not in run.last:
                 usage.share.add(0.0)
-        for usage, (_, size) in run.last.items():
+        for usage, (call, size) in run.last.items():
+            if call.model.largest is call:
+                call.model.largest = None
             usage.last_sizes -= size
             # A run that was stopped says nothing of how long it would have gone on.
             if complete:
@@ -144,7 +146,7 @@ class Demand:
         if run.request not in self.runs:
             return
         if run.fed_at is None:
-            run.fed_at = now
+            call.rank = run.fed_at = now
             kind.unfed -= 1
         usage = kind.usages.get(call.model) or kind.usages.setdefault(call.model, Usage())
         cost = call.cost if call.cost.tokens >= 1 else call.cost._replace(tokens=size)
@@ -157,6 +159,9 @@ class Demand:
             usage.share.add(1.0)
             usage.first.add(size)
             usage.lead.add(call.asked_at - run.request.started)
+        largest = call.model.largest
+        if largest is None or largest.tokens <= call.tokens or (last and last[0] is largest):
+            call.model.largest = call
         call.is_first = last is None
         run.last[usage] = call, size
         usage.last_sizes += size

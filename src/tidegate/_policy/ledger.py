@@ -57,6 +57,7 @@ class Model:
     paused_until = _refused_since = _refilled_at = NEVER
     owed = NOTHING  # what this worker's runs are still expected to spend
     fed_owed = NOTHING  # the part of those that have made a call
+    largest: Call | None = None  # the last call of the run in progress that asks for the most at once
     is_forgotten = False
 
     def __init__(self, name: str | None, limits: Sequence[Limit], now: float) -> None:
@@ -79,17 +80,23 @@ class Model:
     def wait_for(self, call: Call, now: float) -> float:
         """Seconds until `call` could go, if no older run asked meanwhile."""
         self.refill(now)
-        ahead = NOTHING
+        ahead, cost = NOTHING, call.cost
+        # Otherwise newer runs would empty the bucket between a large run's calls, and it would wait at each.
+        largest = self.largest if self.largest and self.largest.rank < call.rank else None
         for other in self.waiters:
             if other is call or other.rank > call.rank:
                 break
+            if largest and other.rank == largest.rank:
+                largest = None
             ahead = plus(ahead, other.cost)
         for peer in self.peers.values():
             if peer.head_rank is not None and peer.head_rank < call.rank:
                 ahead = plus(ahead, peer.head_cost)
+        if largest:
+            cost = plus(cost, largest.cost)
         wait = max(0.0, self.paused_until - now)
         for bucket in self.buckets:
-            wait = max(wait, bucket.seconds_until(call.cost[bucket.unit], ahead[bucket.unit]))
+            wait = max(wait, bucket.seconds_until(cost[bucket.unit], ahead[bucket.unit]))
         return wait
 
     def enqueue(self, call: Call) -> None:

@@ -91,6 +91,17 @@ def overdue_before(first: Request, now: float) -> Request | None:
     return oldest if is_chance and oldest.flow.owner.room() > 0 else None
 
 
+def freshest_beside(first: Request) -> Request:
+    """While a quota is overloaded, the newest waiter of a flow starts, as it has the most time left.
+
+    A run that reaches its deadline loses all the tokens that it has spent, and the longest runs have spent the most.
+    """
+    if first.deadline == inf or first.arrival.promised or not first.route.request_class.correction.is_overloaded():
+        return first
+    newest = next(reversed(first.flow.queues[first.is_retry]))
+    return newest if newest.deadline > first.deadline else first
+
+
 def waiting_since(flow: Flow, arrived: float) -> float:
     # Tenants that hold as many slots alternate, or with one slot the longest queue would always win.
     return arrived if _is_light(flow) else max(arrived, flow.owner.served_at)

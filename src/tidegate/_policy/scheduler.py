@@ -233,6 +233,8 @@ class Scheduler:
             if peers.waiting and not peers.let_pass(request, now):
                 break
             request = order.overdue_before(request, now) or request
+            if pool.demand is not None and request.route.request_class.runs_allowed < pool.limit - pool.held:
+                request = order.freshest_beside(request)
             pool.dequeue(request)
             if request.start_by < now:
                 self._time_out(request, now)
