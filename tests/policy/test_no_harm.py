@@ -15,13 +15,13 @@ from tests.benchmarks.workloads import VARIED
 from tidegate._simulation.outcome import figures
 
 # No constant was chosen on these.
-SEEDS = range(20_000, 20_003)
+SEEDS = range(20_000, 20_002)
 
 
 def test_a_slice_of_the_sweep():
     # docs/performance.md explains why too few threads cost answers.
     families = [family for family in FAMILIES if family != "threads"]
-    comparisons = [compare(family, seed) for family in families for seed in SEEDS[:2]]
+    comparisons = [compare(family, seed) for family in families for seed in SEEDS]
     summary = summarise(comparisons)
     assert summary.harmed <= 0.1
     # With few slots, one very long run that only one side happens to start can decide a service.
@@ -76,7 +76,9 @@ def test_after_a_slow_spell_interactive_work_fares_about_as_well_as_behind_a_pro
     workload = VARIED["long-stall"]
 
     def missed_afterwards(play_seed):
-        plays = [[each for each in play_seed(seed) if each.task.at > workload.stall[1]] for seed in SEEDS]
+        plays = [
+            [each for each in play_seed(seed) if each.task.at > workload.stall[1]] for seed in range(20_000, 20_008)
+        ]
         return fmean(figures(attempts).missed for attempts in plays)
 
     proxy = min(

@@ -1,7 +1,7 @@
 """Calls wait for a quota, and runs start only if they can get the tokens to finish."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -114,6 +114,17 @@ def test_an_older_run_goes_first_and_a_cancelled_call_leaves_no_trace(rig):
     assert rig.figures().quota_wait_seconds == pytest.approx(90)
 
 
+@pytest.mark.parametrize(("queue_length", "expectation"), [(0.5, pytest.raises(Overloaded)), (1, nullcontext())])
+def test_in_an_overload_a_newer_run_leaves_room_for_the_next_call_of_a_large_one(rig, queue_length, expectation):
+    rig.gate._engine.request_class(None).correction.factor = queue_length
+    with held(rig.gate) as large:
+        large.run(spend, rig.quota, 300)
+        with rig.gate.slot(deadline=1), expectation:
+            spend(rig.quota, 50)
+    with rig.gate.slot(deadline=1):
+        spend(rig.quota, 50)
+
+
 def teach(rig, calls=2, tokens=100, model=None, runs=10):
     for _ in range(runs):
         with rig.gate.slot():
@@ -143,6 +154,30 @@ def test_runs_that_have_stalled_do_not_keep_a_full_quota_from_others(rig):
         rig.clock.advance(60)
         with rig.gate.slot(wait=False):
             spend(rig.quota, 50)
+
+
+@pytest.mark.parametrize("rig", [{"max_waiting": 2}], indirect=True)
+@pytest.mark.parametrize(("arrivals", "first"), [(2, 0), (3, 1)])
+def test_while_requests_are_refused_the_waiter_with_the_most_time_left_starts(rig, arrivals, first):
+    teach(rig, calls=1)
+    spend(rig.quota, 1, used=650)
+    started = []
+
+    async def run(number):
+        with suppress(Overloaded):
+            async with rig.gate.slot(deadline=100):
+                started.append(number)
+
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            for number in range(arrivals):
+                group.create_task(run(number))
+                await settle()
+                rig.clock.advance(0.1)
+            rig.clock.advance(6)
+
+    asyncio.run(main())
+    assert started == [first, 1 - first]
 
 
 def test_time_alone_starts_a_waiter(rig):

@@ -34,21 +34,23 @@ class Correction:
 
     def is_overloaded(self) -> bool:
         """Whether the class has had to refuse requests since it last had a slot to spare."""
-        return self.is_shortened() or bool(self._start_bys)
+        return self.is_shortened() or self.has_refused()
+
+    def has_refused(self) -> bool:
+        """Whether a refusal may still turn out to be needless."""
+        return bool(self._start_bys)
+
+    def remember(self, start_by: float) -> None:
+        self._start_bys.append(start_by)
 
     def note_refusal(self, start_by: float, attempt: int) -> None:
-        self._start_bys.append(start_by)
+        self.remember(start_by)
         # Retries are left out, or refusing them would keep an overload up by itself.
         self._refusals += attempt == 1
 
     def note_time_out(self, workers: int) -> None:
         """A late refusal. Each of the `workers` sees only its share of them, so it takes a longer step."""
         self._change(self.factor - workers * _LATE_STEP / self.places)
-
-    def note_spent_retry(self, start_by: float) -> None:
-        """A retry has timed out. Had its first attempt not been refused early, it could wait until `start_by`."""
-        if self._start_bys:
-            self._start_bys.append(start_by)
 
     def note_free_slot(self, now: float, unused: float, workers: int) -> bool:
         """Whether a refusal was needless, given a slot that the class has no waiter for and the share of such slots."""

@@ -161,7 +161,8 @@ class Demand:
             usage.lead.add(call.asked_at - run.request.started)
         largest = call.model.largest
         if largest is None or largest.tokens <= call.tokens or (last and last[0] is largest):
-            call.model.largest = call
+            # Without an overload, keeping tokens back would only make other calls wait.
+            call.model.largest = call if run.request.route.request_class.correction.is_overloaded() else None
         call.is_first = last is None
         run.last[usage] = call, size
         usage.last_sizes += size

@@ -47,11 +47,11 @@ class Forecast:
         self._pool = pool
         self._slots: dict[ClassState, _Slots] = {}
 
-    def last_useful_start(self, request: Request, now: float, *, overloaded: bool = False) -> float:
+    def last_useful_start(self, request: Request, now: float, *, overloaded: bool) -> float:
         """The deadline, less the time that the request's route needs."""
         if request.deadline == inf:
             return inf
-        keep = _KEEP_OVERLOADED if overloaded or request.route.request_class.is_in_lasting_overload(now) else _KEEP
+        keep = _KEEP_OVERLOADED if overloaded else _KEEP
         return request.deadline - request.route.distribution().needs(request.deadline - now, keep)
 
     def places(self, request_class: ClassState, work: Work, seconds: float, now: float) -> float:

@@ -57,7 +57,7 @@ class Model:
     paused_until = _refused_since = _refilled_at = NEVER
     owed = NOTHING  # what this worker's runs are still expected to spend
     fed_owed = NOTHING  # the part of those that have made a call
-    largest: Call | None = None  # the last call of the run in progress that asks for the most at once
+    largest: Call | None = None  # in an overload, the last call of the run that asks for the most at once
     is_forgotten = False
 
     def __init__(self, name: str | None, limits: Sequence[Limit], now: float) -> None:

@@ -54,7 +54,7 @@ class Scheduler:
         self.peers = Peers(self.pool)
         self.triage = Triage(self.pool, self.peers, random)
         self.outbox: list[Request] = []
-        self._self_check = SelfCheck(self.pool, self.peers)
+        self._self_check = SelfCheck(self.pool, self.peers, self.triage.forecast)
         # While other workers' rows may be out of date, a slot that is taken is pending until the store confirms it.
         self.rows_are_current = True
         self.pending: list[Request] = []
@@ -401,10 +401,10 @@ class Scheduler:
 
     def _refuse_early(self, request: Request, reason: Reason, now: float) -> None:
         """Refuse a request that might have gone on waiting, and remember to check that."""
-        if not request.arrival.optional and request.start_by > now:
-            self._self_check.note_early_refusal(request)
+        if not request.arrival.optional:
+            self._self_check.note_early_refusal(request, now)
             flow = request.flow
-            if flow.owner.recent_sheds < order.MOST_RECENT_SHEDS:
+            if request.start_by > now and flow.owner.recent_sheds < order.MOST_RECENT_SHEDS:
                 flow.owner.recent_sheds += 1
                 queues.refile(flow)
         self.refuse(request, reason, now)

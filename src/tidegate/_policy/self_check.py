@@ -2,6 +2,7 @@
 
 from . import queues
 from .flows import ClassState, Request
+from .forecast import Forecast
 from .peers import Peers
 from .pool import Pool
 from .tally import LATE_REFUSALS, NEEDLESS_REFUSALS
@@ -10,15 +11,15 @@ from .tally import LATE_REFUSALS, NEEDLESS_REFUSALS
 class SelfCheck:
     """A tenant at its cap could not have used a free slot, so its refusals say nothing about the class's queue."""
 
-    def __init__(self, pool: Pool, peers: Peers) -> None:
-        self._pool, self._peers = pool, peers
+    def __init__(self, pool: Pool, peers: Peers, forecast: Forecast) -> None:
+        self._pool, self._peers, self._forecast = pool, peers, forecast
         # Classes that have refused requests, until it is clear whether they had to.
         self.in_doubt: dict[ClassState, None] = {}
 
-    def note_early_refusal(self, request: Request) -> None:
-        if request.flow.owner.room() > 0:
+    def note_early_refusal(self, request: Request, now: float) -> None:
+        if request.flow.owner.room() > 0 and (until := self._could_wait_until(request, now)) > now:
             request_class = request.route.request_class
-            request_class.correction.note_refusal(request.start_by, request.attempt)
+            request_class.correction.note_refusal(until, request.attempt)
             self.in_doubt[request_class] = None
 
     def note_time_out(self, request: Request, now: float) -> None:
@@ -26,9 +27,18 @@ class SelfCheck:
         request_class.tally[LATE_REFUSALS] += 1.0
         if request.flow.owner.room() > 0:
             request_class.correction.note_time_out(self._peers.workers)
-            if request.attempt > 1:
-                request_class.correction.note_spent_retry(now + request_class.max_wait)
+            if (until := self._could_wait_until(request, now)) > now:
+                request_class.correction.remember(until)
             self.in_doubt[request_class] = None
+
+    def _could_wait_until(self, request: Request, now: float) -> float:
+        """Its latest start, had the gate allowed it a poor chance to finish, and let its first attempt wait."""
+        request_class, until = request.route.request_class, request.start_by
+        if until < (waits_until := request.waits_until()) and request_class.is_in_lasting_overload(now):
+            until = min(waits_until, self._forecast.last_useful_start(request, now, overloaded=False))
+        if request.attempt > 1 and request_class.correction.has_refused():
+            until += request_class.max_wait
+        return until
 
     def note_free_slot(self, now: float) -> None:
         """If the slot is about to pass a class by, a request that the class refused could have had it."""

@@ -36,7 +36,8 @@ class Triage:
             # A child can count on its parent's slot, whatever the queue.
             request.start_by = min(waits_until, request.deadline)
             return None
-        request.start_by = min(waits_until, forecast.last_useful_start(request, now))
+        overloaded = request_class.is_in_lasting_overload(now)
+        request.start_by = min(waits_until, forecast.last_useful_start(request, now, overloaded=overloaded))
         if request_class.waiting == flow.waiting and not flow.retries and flow.owner.cap == inf:
             # The whole queue is ahead of it, so one test does for both.
             fits = request.start_by > now and self._fits(
