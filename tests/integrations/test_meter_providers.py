@@ -2,6 +2,7 @@
 
 import base64
 import json
+from dataclasses import astuple
 from random import Random
 
 import httpx
@@ -9,7 +10,7 @@ import pytest
 from pytest import approx
 
 from tidegate.integrations.http import meter
-from tidegate.integrations.http.limit_headers import read_limits
+from tidegate.integrations.http.limit_headers import layout_of, read_limits
 
 from .meter_rig import DAILY, Account, sse, stream_events
 
@@ -222,5 +223,6 @@ HEADERS = {
 
 @pytest.mark.parametrize(("headers", "expected"), HEADERS.values(), ids=HEADERS)
 def test_headers(headers, expected):
-    reports, _ = read_limits({name.encode(): str(value).encode() for name, value in headers.items()}, elapsed=2)
-    assert reports == expected
+    raw = {name.title().encode(): str(value).encode() for name, value in headers.items()}
+    reports, _ = read_limits(raw, layout_of(tuple(raw)), elapsed=2)
+    assert sorted(map(astuple, reports)) == sorted(expected)

@@ -56,14 +56,13 @@ class Quota:
 class Spending:
     """One model call. It is charged its estimate, unless you call `used`."""
 
-    _run: Run | None = None
-
     def __init__(self, quota: Quota, model: str | None, cost: Cost, *, is_estimate: bool) -> None:
         self._quota, self._cost, self._is_estimate = quota, cost, is_estimate
         self._model_name = identify(model)[0]
         engine = self._engine = quota._engine()
         self._clock = engine.clock if engine else monotonic
         self._demand: Demand | None = engine.scheduler.pool.demand if engine else None
+        self._run: Run | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -140,11 +139,11 @@ class Spending:
             now = self._clock()
             model = self._quota._ledger.model(self._model_name, now)
             call = self._call = _Call(model, self._cost, now)
-            call.spending, self._give_up_at = self, inf
             run = self._run = demand.run_of(holder) if demand else None
             if demand and run:
                 demand.rank(run, call)
             if engine and not engine.settings.enforce:
+                model.refill(now)
                 self._send(now)
                 return False
             self._check_it_can_fit(model)
@@ -157,11 +156,13 @@ class Spending:
             if not wait:
                 self._send(now)
                 return False
+            self._give_up_at = inf
             if engine and run and call.is_first:
                 # Too late a start would only be wasted.
                 self._give_up_at = engine.scheduler.triage.forecast.last_useful_start(run.request, now, overloaded=True)
             if now + wait > self._give_up_at or (left is not None and wait >= left):
                 raise self._failure(Reason.DEADLINE_TOO_CLOSE, wait)
+            call.spending = self
             model.enqueue(call)
             self._note_change()
         return True
@@ -190,8 +191,6 @@ class Spending:
 
     def _send(self, now: float) -> None:
         call, engine = self._call, self._engine
-        call.spending = None
-        call.model.refill(now)
         call.model.send(call, now, engine.scheduler.pool.unheard_workers() if engine else 1)
         if self._demand and self._run:
             self._demand.sent(self._run, call, now)
@@ -226,7 +225,8 @@ class Spending:
             to_wake = _advance(model, now)[1] + model.waiters[:1] if model.waiters else []
             if engine and engine.scheduler.pool.waiting:
                 engine.scheduler.dispatch(now)
-        _ring(to_wake)
+        if to_wake:
+            _ring(to_wake)
         if engine:
             engine.wake()
 
@@ -282,6 +282,7 @@ def _advance(model: Model, now: float) -> tuple[float, list[Call]]:
             return wait, [*sent, call] if sent else []
         sent.append(model.waiters.pop(0))
         call.spending._send(now)
+        call.spending = None
     return 0.0, sent
 
 

@@ -1,5 +1,6 @@
 """One limit on a model's calls: as the user gave it, or as the provider reports it."""
 
+from dataclasses import dataclass
 from math import exp, inf
 from typing import NamedTuple
 
@@ -25,7 +26,8 @@ class Cost(NamedTuple):
     output_tokens: float = 0.0
 
 
-class Report(NamedTuple):
+@dataclass(slots=True)
+class Report:
     """What a response's headers say about one limit."""
 
     unit: str  # a field of `Cost`
@@ -38,13 +40,12 @@ class Report(NamedTuple):
 class Bucket:
     """It refills evenly. A call that is larger than the whole bucket goes when that is full, and leaves a debt."""
 
-    foreign = 0.0  # what other programs spend in a second
-    used = 0.0  # by us, in about the last period
-
     def __init__(self, unit: str, limit: float, period: float, now: float) -> None:
         self.unit = Cost._fields.index(unit)
         self.limit = self.size = self.level = limit
         self.period = period
+        self.foreign = 0.0  # what other programs spend in a second
+        self.used = 0.0  # by us, in about the last period
         self._at = now
 
     @property
@@ -54,16 +55,22 @@ class Bucket:
     def refill(self, now: float) -> None:
         if (seconds := now - self._at) > 0:
             self.used *= exp(-seconds / self.period)
-            self.level = min(self.size, self.level + seconds * self.rate)
+            self.level += seconds * self.rate
+            if self.level > self.size:
+                self.level = self.size
             self.foreign /= 1 + seconds / (_FOREIGN_FADES_IN * self.period)
         self._at = now
 
     def take(self, amount: float) -> None:
-        self.level = min(self.size, self.level - amount)
-        self.used = max(0.0, self.used + amount)
+        self.level -= amount
+        self.used += amount
+        if amount < 0 or self.level > self.size:
+            self.level, self.used = min(self.size, self.level), max(0.0, self.used)
 
     def seconds_until(self, amount: float, ahead: float) -> float:
         """The wait for `amount`, after the calls `ahead` of it."""
+        if ahead + amount <= self.level:
+            return 0.0
         return max(0.0, ahead + min(amount, self.size) - self.level) / self.rate
 
     def supply(self, seconds: float) -> float:
@@ -87,15 +94,18 @@ class Bucket:
         self.level = min(self.level, 0.0)
 
     def _add_foreign(self, rate: float) -> None:
-        self.foreign = min(max(self.foreign + rate, 0.0), _MOST_FOREIGN * self.limit / self.period)
+        foreign, most = self.foreign + rate, _MOST_FOREIGN * self.limit / self.period
+        self.foreign = 0.0 if foreign < 0 else most if foreign > most else foreign
 
 
 class ReportedBucket(Bucket):
     """It follows what the provider says is left. What goes missing between two reports was spent by others."""
 
-    _sent_at = -inf  # of the call whose report was the last to count
-    _window_seen_at = -inf
-    _resets_at = inf  # finite for a fixed window, which refills all at once
+    def __init__(self, unit: str, limit: float, period: float, now: float) -> None:
+        super().__init__(unit, limit, period, now)
+        self._sent_at = -inf  # of the call whose report was the last to count
+        self._window_seen_at = -inf
+        self._resets_at = inf  # finite for a fixed window, which refills all at once
 
     def follow(self, report: Report, sent_at: float, sent_since: float, now: float) -> None:
         """`report` came with the answer to a call of `sent_at`, and we have sent `sent_since` more."""
@@ -103,25 +113,30 @@ class ReportedBucket(Bucket):
             return
         self.refill(now)
         is_first, expected, was_window = self._sent_at == -inf, self.level, self._resets_at < inf
-        self._sent_at, self.limit, self.period = sent_at, report.limit, report.period
-        self._add_foreign(0.0)
-        whole = inf if report.reset is None else report.remaining + report.reset * self.limit / self.period
-        if _ONLY_A_WINDOW * self.limit < whole < inf:
+        limit, remaining, reset, period = report.limit, report.remaining, report.reset, report.period
+        self._sent_at = sent_at
+        if limit != self.limit or period != self.period:
+            self.limit, self.period = limit, period
+            self._add_foreign(0.0)
+        whole = inf if reset is None else remaining + reset * limit / period
+        if _ONLY_A_WINDOW * limit < whole < inf:
             self._window_seen_at = now
-        if report.reset is not None and now - self._window_seen_at < _FOREIGN_FADES_IN * self.period:
-            if sent_at + report.reset <= now:
+        if reset is not None and now - self._window_seen_at < _FOREIGN_FADES_IN * period:
+            if sent_at + reset <= now:
                 return  # it tells of a window that has ended
-            self.size, self._resets_at = self.limit, sent_at + report.reset
-            self.level = report.remaining - sent_since - self.foreign * (now - sent_at)
+            self.size, self._resets_at = limit, sent_at + reset
+            self.level = remaining - sent_since - self.foreign * (now - sent_at)
         else:
-            self.size, self._resets_at = max(min(self.limit, whole), _LEAST_BURST * self.limit), inf
-            self.level = min(self.size, report.remaining - sent_since + self.rate * (now - sent_at))
+            self.size, self._resets_at = limit if whole >= limit else max(whole, _LEAST_BURST * limit), inf
+            self.level = remaining - sent_since + self.rate * (now - sent_at)
+            if self.level > self.size:
+                self.level = self.size
         if not is_first and was_window == (self._resets_at < inf):
-            self._add_foreign((expected - self.level) / self.period)
+            self._add_foreign((expected - self.level) / period)
 
     def refill(self, now: float) -> None:
         if self._resets_at == inf:
-            return super().refill(now)
+            return Bucket.refill(self, now)
         self.used *= exp(min(0.0, self._at - now) / self.period)
         if now >= self._resets_at:
             self._at = now - (now - self._resets_at) % self.period
@@ -132,7 +147,7 @@ class ReportedBucket(Bucket):
     def seconds_until(self, amount: float, ahead: float) -> float:
         amount += self.foreign * self.period * _HEADROOM + _MARGIN * self.limit
         if self._resets_at == inf:
-            return super().seconds_until(amount, ahead)
+            return Bucket.seconds_until(self, amount, ahead)
         lacking = ahead + min(amount, self.rate * self.period) - self.level
         return 0.0 if lacking <= 0 else self._resets_at - self._at + lacking // self.limit * self.period
 

@@ -75,14 +75,13 @@ class _Runs:
 
 
 class Run:
-    tokens = 0.0
-    fed_at: float | None = None
-    on_overload: Callable[[], object] | None = None  # how its last call learns that the provider refused it
-
     def __init__(self, request: Request, kind: _Runs) -> None:
         self.request = request
         self.kind = kind
         self.last: dict[Usage, tuple[Call, float]] = {}  # and that call's size
+        self.tokens = 0.0
+        self.fed_at: float | None = None
+        self.on_overload: Callable[[], object] | None = None  # how its last call learns that the provider refused it
 
 
 class Demand:
@@ -139,7 +138,7 @@ class Demand:
         call.rank = run.request.started + FIRST_CALL if run.fed_at is None else run.fed_at
 
     def sent(self, run: Run, call: Call, now: float) -> None:
-        tally, kind, size = run.request.route.request_class.tally, run.kind, max(call.tokens, 1.0)
+        tally, kind, size = run.request.route.request_class.tally, run.kind, call.tokens
         tally[TOKENS] += call.tokens
         tally[QUOTA_WAIT_SECONDS] += now - call.asked_at
         run.tokens += call.tokens
@@ -149,7 +148,9 @@ class Demand:
             call.rank = run.fed_at = now
             kind.unfed -= 1
         usage = kind.usages.get(call.model) or kind.usages.setdefault(call.model, Usage())
-        cost = call.cost if call.cost.tokens >= 1 else call.cost._replace(tokens=size)
+        cost = call.cost
+        if size < 1:
+            size, cost = 1.0, cost._replace(tokens=1.0)
         usage.cost = plus(cost, usage.cost, 1 - 1 / _CALLS)
         if last := run.last.get(usage):
             usage.going_on.add(1.0)

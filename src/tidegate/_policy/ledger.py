@@ -29,15 +29,14 @@ class Limit(NamedTuple):
 class Call:
     """One call's part in a quota."""
 
-    sent_at: float | None = None
-    sent_until_then = NOTHING  # by all workers, with this call
-    is_first = False  # of its run
-
     def __init__(self, model: "Model", cost: Cost, now: float) -> None:
         self.model = model
         self.cost = cost
         self.tokens = cost.tokens  # as the given limits have been charged
         self.asked_at = self.rank = now
+        self.sent_at: float | None = None
+        self.sent_until_then = NOTHING  # by all workers, with this call
+        self.is_first = False  # of its run
 
 
 class Peer(NamedTuple):
@@ -54,12 +53,6 @@ class Peer(NamedTuple):
 
 
 class Model:
-    paused_until = _refused_since = _refilled_at = NEVER
-    owed = NOTHING  # what this worker's runs are still expected to spend
-    fed_owed = NOTHING  # the part of those that have made a call
-    largest: Call | None = None  # in an overload, the last call of the run that asks for the most at once
-    is_forgotten = False
-
     def __init__(self, name: str | None, limits: Sequence[Limit], now: float) -> None:
         self.name = name
         self.born = now
@@ -70,6 +63,11 @@ class Model:
         self.peers: dict[Hashable, Peer] = {}
         self.sent = self.sent_here = NOTHING
         self.refunded_here = 0.0  # tokens that were estimated and not used
+        self.paused_until = self._refused_since = self._refilled_at = NEVER
+        self.owed = NOTHING  # what this worker's runs are still expected to spend
+        self.fed_owed = NOTHING  # the part of those that have made a call
+        self.largest: Call | None = None  # in an overload, the last call of the run that asks for the most at once
+        self.is_forgotten = False
 
     def refill(self, now: float) -> None:
         if now != self._refilled_at:
@@ -94,9 +92,10 @@ class Model:
                 ahead = plus(ahead, peer.head_cost)
         if largest:
             cost = plus(cost, largest.cost)
-        wait = max(0.0, self.paused_until - now)
+        wait = self.paused_until - now if now < self.paused_until else 0.0
         for bucket in self.buckets:
-            wait = max(wait, bucket.seconds_until(cost[bucket.unit], ahead[bucket.unit]))
+            if seconds := bucket.seconds_until(cost[bucket.unit], ahead[bucket.unit]):
+                wait = max(wait, seconds)
         return wait
 
     def enqueue(self, call: Call) -> None:
@@ -110,11 +109,11 @@ class Model:
 
     def settle(self, call: Call, tokens: float, now: float) -> None:
         """Reported limits are left alone, because the provider's own figures correct them."""
-        if self.given:
-            self.refill(now)
         refund, call.tokens = call.tokens - tokens, tokens
         self.refunded_here += refund
-        self._charge(NOTHING, refund)
+        if self.given:
+            self.refill(now)
+            self._charge(NOTHING, refund)
 
     def follow(self, call: Call, reports: Sequence[Report], now: float) -> None:
         assert call.sent_at is not None

@@ -3,7 +3,10 @@
 import asyncio
 import inspect
 import json
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 from time import thread_time
@@ -18,29 +21,35 @@ from tidegate import Gate, Quota
 from tidegate.integrations.http import meter
 
 TARGET = 50e-6
+CALLS = 400
 EVENTS = 1000
 # Code has the quotes and escapes that make a prompt dear to search.
 CODE = Path(json.decoder.__file__).read_text()
 PROMPTS = {"a short prompt": "hello", "a 100 kB prompt": (CODE * 20)[:100_000]}
-PLENTY = "1000000000000"
-OTHER_HEADERS = {"date": "Tue, 29 Oct 2024 23:57:37 GMT"} | {f"x-other-{number}": "value" for number in range(14)}
-LIMITS = {
-    "chat": {
-        f"x-ratelimit-{field}-{unit}": value
-        for unit in ("requests", "tokens")
-        for field, value in (("limit", PLENTY), ("remaining", PLENTY), ("reset", "12ms"))
-    },
-    "messages": {
-        f"anthropic-ratelimit-{unit}-{field}": value
-        for unit in ("requests", "tokens", "input-tokens", "output-tokens")
-        for field, value in (("limit", PLENTY), ("remaining", PLENTY), ("reset", "2024-10-29T23:57:38Z"))
-    },
-}
+PLENTY = 1_000_000_000
+OTHER_HEADERS = {f"x-other-{number}": "value" for number in range(14)}
+
+
+def _limit_headers(api, number):
+    """As with a real provider, what is left and the times differ from call to call."""
+    now = datetime(2024, 10, 29, tzinfo=UTC) + timedelta(seconds=number)
+    headers = {"date": format_datetime(now, usegmt=True)}
+    if api == "chat":
+        name, units = "x-ratelimit-{field}-{unit}", ("requests", "tokens")
+    else:
+        name, units = "anthropic-ratelimit-{unit}-{field}", ("requests", "tokens", "input-tokens", "output-tokens")
+    for place, unit in enumerate(units, 1):
+        used = len(units) * number + place
+        reset = f"{used}ms" if api == "chat" else f"{now + timedelta(seconds=place):%Y-%m-%dT%H:%M:%SZ}"
+        fields = {"limit": PLENTY, "remaining": PLENTY - used, "reset": reset}
+        headers |= {name.format(field=field, unit=unit): str(value) for field, value in fields.items()}
+    return headers
 
 
 def _client(library, kind, api, streams=False):
     kind_of_body = "text/event-stream" if streams else "application/json"
-    headers = library.Headers({"content-type": kind_of_body, **OTHER_HEADERS, **LIMITS[api]})
+    fixed = {"content-type": kind_of_body, **OTHER_HEADERS}
+    headers = cycle([library.Headers(fixed | _limit_headers(api, number)) for number in range(CALLS)])
     chunks = list(map(sse, stream_events(api, EVENTS))) if streams else [json.dumps(whole_answer(api)).encode()]
 
     class Body(library.SyncByteStream, library.AsyncByteStream):
@@ -51,7 +60,7 @@ def _client(library, kind, api, streams=False):
             for chunk in chunks:
                 yield chunk
 
-    transport = library.MockTransport(lambda request: library.Response(200, headers=headers, stream=Body()))
+    transport = library.MockTransport(lambda request: library.Response(200, headers=next(headers), stream=Body()))
     return kind(transport=transport, trust_env=False, base_url="http://provider.test/v1")
 
 
@@ -83,7 +92,7 @@ async def _added(make, prompt, calls):
     return median(after - before for before, after in pairs), median(before for before, _ in pairs)
 
 
-async def measure(calls=400):
+async def measure(calls=CALLS):
     clients = {
         "httpx": partial(_plain, httpx, httpx.Client),
         "httpx2, async": partial(_plain, httpx2, httpx2.AsyncClient),

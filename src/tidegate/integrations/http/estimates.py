@@ -8,7 +8,8 @@ _USUAL_OUTPUT = 256.0
 # Input beyond this came from elsewhere, such as a stored conversation or an image's URL, and does not grow with size.
 _MOST_TOKENS_PER_BYTE = 0.5
 _LIKE_EARLIER = 10
-_WEIGHT_OF_NEWEST = 0.2
+# The newest call never weighs less than one in so many.
+_MOST_SAMPLES = 5
 
 
 class Estimator:
@@ -25,13 +26,15 @@ class Estimator:
         self._output = _USUAL_OUTPUT
 
     def expect(self, request: ModelRequest) -> Usage:
+        size, per_byte = request.size, self._sent / self._size
+        tokens = size * per_byte + self._from_elsewhere
         # Short calls are mostly JSON's own words, so they say nothing of one that is many times their size.
-        like_earlier = min(request.size, _LIKE_EARLIER * self._size)
-        per_byte = self._sent / self._size
-        tokens = like_earlier * per_byte + (request.size - like_earlier) * max(per_byte, _USUAL_TOKENS_PER_BYTE)
-        tokens += self._from_elsewhere
+        if (unlike_earlier := size - _LIKE_EARLIER * self._size) > 0:
+            tokens += unlike_earlier * max(_USUAL_TOKENS_PER_BYTE - per_byte, 0)
         cached_share = min(self._cached / (self._sent + self._from_elsewhere), 1)
-        output = min(self._output, request.max_output or self._output) if request.endpoint.has_output else 0
+        output = self._output if request.endpoint.has_output else 0
+        if request.max_output and request.max_output < output:
+            output = request.max_output
         return Usage(tokens, tokens * cached_share, output)
 
     def at_least(self, request: ModelRequest) -> Usage:
@@ -41,8 +44,8 @@ class Estimator:
         return Usage(tokens, min(expected.cached, tokens), 0)
 
     def learn(self, request: ModelRequest, usage: Usage) -> None:
-        self._samples += 1
-        weight = max(1 / self._samples, _WEIGHT_OF_NEWEST)
+        self._samples += self._samples < _MOST_SAMPLES
+        weight = 1 / self._samples
         sent = min(usage.input, request.size * _MOST_TOKENS_PER_BYTE)
         self._size += weight * (request.size - self._size)
         self._sent += weight * (sent - self._sent)

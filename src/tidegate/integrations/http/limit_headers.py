@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from ..._policy.buckets import Report
 from .providers import Rule, as_anthropic, as_used
-from .retries import http_date
 
 _DAY = 86_400.0
 _SECONDS = {b"h": 3600.0, b"m": 60.0, b"s": 1.0, b"ms": 0.001}
 _DURATION_PART = re.compile(rb"(\d{1,9}(?:\.\d{1,9})?)(ms|h|m|s)")
+_MONTHS = {
+    name: b"%02d" % number for number, name in enumerate(b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 1)
+}
 _FORWARDED = b"llm_provider-"
 _LITELLM_SCOPES = ("api_key", "model_per_key", "user", "end_user", "team", "team_member", "model_per_team")
 
@@ -49,50 +51,72 @@ def _known_limits() -> dict[bytes, _Names]:
 _LIMITS = _known_limits()
 
 
-def read_limits(headers: dict[bytes, bytes], elapsed: float) -> tuple[list[Report], Rule | None]:
+class Layout(NamedTuple):
+    """Which headers matter, as the response spells them."""
+
+    limits: list[tuple[bytes, _Names]]
+    content_type: bytes
+
+
+@lru_cache(maxsize=32)
+def layout_of(names: tuple[bytes, ...]) -> Layout:
+    """A provider sends the same names with every response, so they are searched once."""
+    spelled = {name.lower(): name for name in names}
+    limits = []
+    for name, as_sent in spelled.items():
+        if known := _LIMITS.get(name):
+            remaining, reset, period, date = (
+                spelled.get(each, b"") for each in (known.remaining, known.reset, known.period, known.date)
+            )
+            limits.append((as_sent, _Names(known.unit, remaining, reset, period, date, known.rule)))
+    # Whether `tokens` counts depends on the others.
+    limits.sort(key=lambda limit: limit[1].unit == "tokens")
+    return Layout(limits, spelled.get(b"content-type", b""))
+
+
+def read_limits(headers: dict[bytes, bytes], layout: Layout, elapsed: float) -> tuple[list[Report], Rule | None]:
     """The tightest limit in each unit, and the provider's way of counting if the headers give it away.
 
-    The names in `headers` are in lower case, and the request was sent `elapsed` seconds ago.
+    The request was sent `elapsed` seconds ago.
     """
-    reports = []
+    tightest: dict[str, Report] = {}
     rule = None
-    for name in filter(_LIMITS.__contains__, headers):
-        names = _LIMITS[name]
-        limit, remaining = _number(headers[name]), _number(headers.get(names.remaining))
+    for name, (unit, remaining_name, reset_name, period_name, date_name, its_rule) in layout.limits:
+        try:
+            limit, remaining = float(headers[name]), float(headers[remaining_name])
+        except (KeyError, ValueError):
+            continue
         if not (0 < limit < inf and 0 <= remaining < inf):
             continue
-        remaining = min(remaining, limit)
+        if its_rule and rule is not as_anthropic:
+            rule = its_rule
+        if unit == "tokens" and "input_tokens" in tightest and _repeats_its_parts(limit, tightest):
+            continue
+        if remaining > limit:
+            remaining = limit
         used_share = 1 - remaining / limit
-        reset = _reset(headers.get(names.reset), headers.get(names.date), elapsed)
-        if names.rule is as_anthropic:
+        reset = _reset(headers.get(reset_name), headers.get(date_name), elapsed)
+        if its_rule is as_anthropic and reset > used_share * 60:
             # Its buckets refill evenly, and a reset that dates from the end of a long call would suggest otherwise.
-            reset = min(reset, used_share * 60)
-        period = _period(headers.get(names.period), reset, used_share)
-        reports.append(Report(names.unit, limit, remaining, reset if reset <= 2 * period else None, period))
-        if names.rule and rule is not as_anthropic:
-            rule = names.rule
-    return _tightest(reports), rule
+            reset = used_share * 60
+        period = _period(headers.get(period_name), reset, used_share)
+        report = Report(unit, limit, remaining, reset if reset <= 2 * period else None, period)
+        rival = tightest.get(unit)
+        if not rival or (remaining, report.reset is None) < (rival.remaining, rival.reset is None):
+            tightest[unit] = report
+    return list(tightest.values()), rule
 
 
-def _tightest(reports: list[Report]) -> list[Report]:
-    by_unit = {report.unit: report for report in reports}
-    if len(by_unit) == len(reports) and "input_tokens" not in by_unit:
-        return reports
-    # Unless a workspace has its own limit, Anthropic's `tokens` only repeats these, or their sum.
-    parts = [by_unit[unit].limit for unit in ("input_tokens", "output_tokens") if unit in by_unit]
-    repeated = (*parts, sum(parts))
-    by_unit = {}
-    for report in reports:
-        if report.unit != "tokens" or report.limit not in repeated:
-            rival = by_unit.get(report.unit)
-            if not rival or (report.remaining, report.reset is None) < (rival.remaining, rival.reset is None):
-                by_unit[report.unit] = report
-    return list(by_unit.values())
+def _repeats_its_parts(limit: float, reports: dict[str, Report]) -> bool:
+    """Unless a workspace has its own limit, Anthropic's `tokens` only repeats input or output, or their sum."""
+    of_input = reports["input_tokens"].limit
+    of_output = reports["output_tokens"].limit if "output_tokens" in reports else 0.0
+    return limit in (of_input, of_output, of_input + of_output)
 
 
-def _number(text: bytes | None) -> float:
+def _number(text: bytes) -> float:
     try:
-        return float(text) if text else nan
+        return float(text)
     except ValueError:
         return nan
 
@@ -101,30 +125,27 @@ def _reset(text: bytes | None, date: bytes | None, elapsed: float) -> float:
     """Seconds from the request, or NaN. Azure sends a number, OpenAI `6m0s`, and Anthropic an instant."""
     if not text:
         return nan
-    if text.endswith((b"s", b"m", b"h")):
-        seconds = _duration(text)
-    elif text.find(b":") < 0:
-        seconds = _number(text)
+    if text[-1] in b"smh":
+        seconds = 0.0
+        for amount, unit in _DURATION_PART.findall(text):
+            seconds += float(amount) * _SECONDS[unit]
+    elif date and ord(":") in text:
+        try:
+            # By the provider's own clock, so that ours need not agree.
+            seconds = (datetime.fromisoformat(text.decode()) - _instant(date)).total_seconds() + elapsed
+        except (KeyError, TypeError, ValueError):
+            return nan
     else:
-        seconds = _seconds_between(date, text) + elapsed
+        seconds = _number(text)
     # Azure also sends 0 when it does not know.
     return seconds if seconds > 0 else nan
 
 
-@lru_cache(maxsize=256)
-def _duration(text: bytes) -> float:
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(text))
-
-
-@lru_cache(maxsize=64)
-def _seconds_between(date: bytes | None, instant: bytes) -> float:
-    """By the provider's own clock, so that ours need not agree."""
-    try:
-        until = datetime.fromisoformat(instant.decode())
-    except ValueError:
-        return nan
-    now = http_date(date.decode("latin-1")) if date else None
-    return until.timestamp() - now if now and until.tzinfo else nan
+@lru_cache(maxsize=1)  # for the several limits of one response
+def _instant(date: bytes) -> datetime:
+    """Servers must write it like `Tue, 29 Oct 2024 23:57:37 GMT`, and a parser of all mail dates is slow."""
+    _, day, month, year, time, _ = date.split()
+    return datetime.fromisoformat((b"%s-%s-%sT%sZ" % (year, _MONTHS[month], day, time)).decode())
 
 
 def _period(text: bytes | None, reset: float, used_share: float) -> float:

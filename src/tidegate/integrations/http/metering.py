@@ -9,7 +9,7 @@ from ..._core.quota import Quota, Spending
 from ..._policy.buckets import Cost
 from .errors import past_the_sdk
 from .estimates import Estimator
-from .limit_headers import read_limits
+from .limit_headers import layout_of, read_limits
 from .model_request import ModelRequest, model_request
 from .overload import is_final
 from .providers import Usage
@@ -68,8 +68,9 @@ class MeteredAttempt:
 
     def answered(self, response: Any) -> BodyWatch | None:
         """Take in the headers. It gives what the decoded body has to pass through, if anything."""
-        headers = {name.lower(): value for name, value in response.headers.raw}
-        reports, rule = read_limits(headers, monotonic() - self._sent_at)
+        headers = dict(response.headers.raw)
+        layout = layout_of(tuple(headers))
+        reports, rule = read_limits(headers, layout, monotonic() - self._sent_at)
         self._estimator.rule = rule or self._estimator.rule
         self._spending._heard(reports)
         if response.status_code >= 400:
@@ -77,7 +78,7 @@ class MeteredAttempt:
         if response.status_code >= 300:
             self.not_sent()
             return None
-        is_stream = headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        is_stream = headers.get(layout.content_type, b"").startswith(b"text/event-stream")
         watch = (StreamWatch if is_stream else BodyWatch)(self._settle)
         if not response.is_closed:
             return watch
@@ -102,10 +103,10 @@ class MeteredAttempt:
     def _settle(self, reported: Usage | None, events: int | None) -> None:
         usage = reported or self._expected
         if not usage.input:
-            usage = self._expected._replace(output=usage.output)
+            usage = Usage(self._expected.input, self._expected.cached, usage.output)
         if events is not None:
             # An event carries about one token.
-            usage = usage._replace(output=min(events, self._request.max_output or events))
+            usage = Usage(usage.input, usage.cached, min(events, self._request.max_output or events))
         elif reported and reported.input:
             self._estimator.learn(self._request, reported)
         self._spending._settle(self._estimator.rule(usage, self._request.max_output), usage.input + usage.output)

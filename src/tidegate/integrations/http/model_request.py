@@ -4,7 +4,8 @@ import json
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .providers import Endpoint, endpoint_at
 from .usage import count
@@ -14,17 +15,20 @@ SDK_MODULES = ("openai._base_client", "anthropic._base_client")
 _LONGEST_NAME = 200
 # An image costs about as much as this many bytes of text, however long its encoding is.
 _ATTACHMENT_BYTES = 6000
-_BASE64 = re.compile(rb"[A-Za-z0-9+/\\_-]{48}")
+# It jumps from sample to sample, without reading what lies between, until one looks like base64.
+_TO_BASE64 = re.compile(rb"(?s)(?:.{%d})+?(?=[A-Za-z0-9+/\\_-]{48})" % _ATTACHMENT_BYTES)
 _ATTACHMENT_KEY = re.compile(rb'"(?:data|file_data|result|encrypted_content|signature)": ?$')
 
 
-class _Fields(NamedTuple):
+@dataclass(slots=True)
+class _Fields:
     model: str | None
     max_output: float
     has_prompt: bool
 
 
-class ModelRequest(NamedTuple):
+@dataclass(slots=True)
+class ModelRequest:
     endpoint: Endpoint
     model: str | None
     max_output: float
@@ -80,13 +84,11 @@ def _fields(body: dict[str, Any]) -> _Fields:
 
 def _size_as_text(body: bytes) -> int:
     """The body's length, with each attachment cut short. Any longer one is hit by a sample."""
-    size = length = len(body)
-    at = _ATTACHMENT_BYTES
-    while at < length:
-        if _BASE64.match(body, at):
-            start, end = body.rfind(b'"', 0, at), body.find(b'"', at)
-            if body.startswith(b'"data:', start) or _ATTACHMENT_KEY.search(body, max(start - 24, 0), start):
-                size -= max(end - start - _ATTACHMENT_BYTES, 0)
-            at = max(at, end)
-        at += _ATTACHMENT_BYTES
+    size, at = len(body), 0
+    while skipped := _TO_BASE64.match(body, at):
+        at = skipped.end()
+        start, end = body.rfind(b'"', 0, at), body.find(b'"', at)
+        if body.startswith(b'"data:', start) or _ATTACHMENT_KEY.search(body, max(start - 24, 0), start):
+            size -= max(end - start - _ATTACHMENT_BYTES, 0)
+        at = max(at, end)
     return size

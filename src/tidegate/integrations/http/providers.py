@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from ..._policy.buckets import Cost
 
@@ -11,7 +11,8 @@ _MODEL_PATH = re.compile(r"(?:/deployments/([^/]+))?/((?:chat/)?completions|resp
 _AZURE_HOSTS = (b".azure.com", b".azure.us", b".azure.cn", b".azure-api.net")
 
 
-class Usage(NamedTuple):
+@dataclass(slots=True)
+class Usage:
     """A call's tokens. `input` includes `cached`, which were read from the provider's prompt cache."""
 
     input: float
@@ -40,7 +41,8 @@ def as_anthropic(usage: Usage, max_output: float) -> Cost:
     return Cost(1, uncached + usage.output, uncached, usage.output)
 
 
-class Endpoint(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Endpoint:
     rule: Rule
     deployment: str | None = None
     has_output: bool = True

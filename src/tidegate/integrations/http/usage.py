@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing
 from typing import Any
 
 from .providers import Usage
@@ -14,12 +13,13 @@ _LONGEST_USAGE = 4096
 # Only the request's metadata follows the usage, and that is at most 10 kB.
 _KEPT_BYTES = 16_384
 _MOST_TOKENS = 1e10
+_NUMBER = (int, float)
 _decode = json.JSONDecoder().raw_decode
 
 
 def count(value: object) -> float:
     """A number of tokens, or 0 for anything else."""
-    return value if isinstance(value, (int, float)) and 1 <= value < _MOST_TOKENS else 0
+    return value if isinstance(value, _NUMBER) and 1 <= value < _MOST_TOKENS else 0
 
 
 def last_usage(data: bytes) -> Usage | None:
@@ -72,15 +72,16 @@ class BodyWatch:
     async def aread(
         self, chunks: Callable[..., AsyncGenerator[bytes, None]], *args: Any, **more: Any
     ) -> AsyncIterator[bytes]:
+        source = chunks(*args, **more)
         try:
-            async with aclosing(chunks(*args, **more)) as source:
-                async for chunk in source:
-                    self.scan(chunk)
-                    self._is_between_chunks = True
-                    yield chunk
-                    self._is_between_chunks = False
+            async for chunk in source:
+                self.scan(chunk)
+                self._is_between_chunks = True
+                yield chunk
+                self._is_between_chunks = False
         finally:
             self.end()
+            await source.aclose()
 
     def close(self, close_response: Callable[[], Any]) -> Any:
         """A reader that gives up may leave its generator to the garbage collector, so do not wait for that to end."""
@@ -120,7 +121,10 @@ class StreamWatch(BodyWatch):
     def _take(self, line: bytes) -> None:
         if usage := last_usage(line):
             # Anthropic reports the input first and the output last. All counts are running totals.
-            self._usage = Usage(*map(max, usage, self._usage)) if self._usage else usage
+            so_far = self._usage or usage
+            self._usage = Usage(
+                max(usage.input, so_far.input), max(usage.cached, so_far.cached), max(usage.output, so_far.output)
+            )
             self._is_final = line.find(b'"message_start"') < 0
 
     def _found(self) -> tuple[Usage | None, int | None]:
