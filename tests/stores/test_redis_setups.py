@@ -322,3 +322,20 @@ def test_an_address_that_cannot_work_fails_at_start_up(store):
     with pytest.raises((TypeError, ValueError), match="store=") as raised:
         Gate(1, store=store)
     assert "cret" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_busy_worker_takes_slots_ahead_and_gives_them_up_when_another_waits(server, meet, monkeypatch):
+    workers = meet(url_of(server))
+    a, b = workers.start(2, 8)
+    until(lambda: a._engine.store._seen and b._engine.store._seen)
+    monkeypatch.setattr(redis_store, "TICK", 60)
+    monkeypatch.setattr(redis_store, "HEARTBEAT", 5)
+    for _ in range(5):
+        workers.visit(a).runs().leave()
+    monkeypatch.setattr(a._engine.store._link, "write", None)  # so a round trip would fail
+    for _ in range(20):
+        workers.visit(a).runs().leave()
+    monkeypatch.undo()
+    for _ in range(8):
+        workers.visit(b).runs()
+    workers.visit(a, wait=False).refused()

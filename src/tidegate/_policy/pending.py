@@ -9,6 +9,7 @@ def confirm(scheduler: Scheduler, pending: list[Request]) -> None:
     for request in pending:
         if request.state == PENDING:
             scheduler.offer(request)
+    scheduler.pending = [request for request in scheduler.pending if request.state == PENDING]
 
 
 def retract(scheduler: Scheduler, now: float) -> None:

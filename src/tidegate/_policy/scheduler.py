@@ -58,6 +58,8 @@ class Scheduler:
         # While other workers' rows may be out of date, a slot that is taken is pending until the store confirms it.
         self.rows_are_current = True
         self.pending: list[Request] = []
+        # The store counts so many slots for this worker, which can use them unasked until that instant.
+        self.granted, self.granted_until = 0, -inf
         # False while this worker's waiters do not wake to take their slots.
         self.responsive = True
         # Runs that other workers have yet to learn from, if there are any workers to tell.
@@ -104,7 +106,7 @@ class Scheduler:
             and (not self.peers.waiting or self.peers.let_pass(request, now))
         ):
             pool.hold(request, now)
-            if not self.rows_are_current:
+            if not (self.rows_are_current or self._is_still_ours(request, now)):
                 self._ask_store(request)
             elif request.arrival.promised:
                 self.offer(request)
@@ -302,7 +304,7 @@ class Scheduler:
         pool.share_tenants_caps(None)
         if pool.demand is not None:
             pool.demand.start_afresh()
-        self.outbox, self.pending, self.samples = [], [], None
+        self.outbox, self.pending, self.samples, self.granted = [], [], None, 0
         self.rows_are_current = self.responsive = True
 
     def _start(self, request: Request, now: float) -> None:
@@ -346,6 +348,12 @@ class Scheduler:
                 self.pool.dequeue(child)
                 child.lender, parent.borrower = parent, child
                 self.offer(child)
+
+    def _is_still_ours(self, request: Request, now: float) -> bool:
+        """A tenant's plan may have a cap or a rate, which only the store can check."""
+        return (
+            now < self.granted_until and self.pool.held - self.peers.held <= self.granted and not request.arrival.plan
+        )
 
     def _ask_store(self, request: Request) -> None:
         request.state = PENDING

@@ -13,7 +13,7 @@ from .._config.errors import Reason
 from .._policy import pending
 from .._policy.flows import NO_CAP, PENDING
 from .._policy.plans import Plan
-from .._policy.rows import MOST_FLOWS, write_row
+from .._policy.rows import MOST_FLOWS, Entry, write_row
 from .._runtime import native
 from .files import digest
 from .keeper import TICK, Keeper
@@ -29,6 +29,8 @@ _SAMPLES_EVERY = 0.25
 _RETRY_EVERY = 0.5
 # After an outage, this is how long the other workers need to write their rows again.
 _REJOINING = 2 * HEARTBEAT
+# The class of slots that a busy worker takes ahead. Nobody knows it, so they only count against the limit.
+_AHEAD = "\0ahead"
 _LEAST_ACL = "grant it ~tidegate:* &tidegate:* and the commands that tidegate's manual lists"
 
 
@@ -53,7 +55,7 @@ class RedisStore:
         self._changes_written = -1
         self._watching = self._joined = self._rung = False
         self._write_at = self._written_at = self._samples_at = self._back_at = -inf
-        self._checked = self._denied = self._cannot_publish = self._cannot_listen = False
+        self._has_rates = self._checked = self._denied = self._cannot_publish = self._cannot_listen = False
         # The last row that Redis took, and then any that it has not answered.
         self._written: list[Holdings] = []
         self._echoed = 0  # the last of our own writes that the listener has heard
@@ -75,7 +77,7 @@ class RedisStore:
         self._worker.lock.acquire()
 
     def __exit__(self, *error: object) -> None:
-        ring = self.up and not self._rung and self._scheduler.pool.changes != self._changes_written
+        ring = self.up and not self._rung and self._has_news()
         self._rung = self._rung or ring
         self._worker.lock.release()
         if ring:
@@ -93,7 +95,7 @@ class RedisStore:
                 pending.revoke_untaken(scheduler, now)
                 pending.review(scheduler, now)
             scheduler.peers.to_wake.clear()
-            changed = scheduler.pool.changes != self._changes_written or self._must_watch() > self._watching
+            changed = self._has_news() or self._must_watch() > self._watching
             due = now >= self._write_at or (self.up and changed)
         try:
             if due and not self._checked:
@@ -105,6 +107,20 @@ class RedisStore:
         except Unreachable as error:
             self._fail(error)
         return 0.0 if due and self.up else TICK
+
+    def _has_news(self) -> bool:
+        scheduler = self._scheduler
+        may_keep = not (scheduler.pending or scheduler.pool.waiting) and monotonic() < scheduler.granted_until
+        return scheduler.pool.changes != self._changes_written and not may_keep
+
+    def _slots_to_take_ahead(self, now: float) -> int:
+        """While requests come many a tick and half the gate is free, most of them need not wait for a round trip."""
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        is_busy = scheduler.pending and now - self._written_at < TICK
+        if not is_busy or self._has_rates or self._shares or pool.reserves or self._must_watch():
+            return 0
+        held = pool.held - scheduler.peers.held
+        return max(0, min(held, pool.limit // 2 - pool.held, self._even_share() - held))
 
     def _check_permissions(self) -> None:
         may_publish = self._link.check_permissions()
@@ -158,12 +174,18 @@ class RedisStore:
         scheduler, pool = self._scheduler, self._scheduler.pool
         with self._worker.lock:
             charges, self.rates.unsent = self.rates.unsent, []
+            self._has_rates |= bool(charges)
             if any(min(pool.room(each.route.request_class), each.flow.owner.room()) < 0 for each in scheduler.pending):
                 # We have heard since then that others took these slots.
                 pending.retract(scheduler, now)
             asked_for = scheduler.pending = [each for each in scheduler.pending if each.state == PENDING]
             asked_for, changes, watching = list(asked_for), pool.changes, self._must_watch()
             held = Counter({digest(each.name): each.held - each.held_elsewhere for each in pool.classes})
+            row = write_row(pool, scheduler.responsive, MOST_FLOWS, now)
+            if ahead := self._slots_to_take_ahead(now):
+                held[digest(_AHEAD)] = ahead
+                row[2].insert(0, Entry(_AHEAD, "", None, ahead, 0.0, 0.0, 0.0))
+            scheduler.granted, scheduler.granted_until, sent_at = held.total(), -inf, now
             # Writing the row brings `tenants_held` up to date.
             tenants_held = self._tenants_held
             capped = {
@@ -173,12 +195,12 @@ class RedisStore:
             }
             known = set(self._seen)
             write = Write(
-                payload=json.dumps([now, write_row(pool, scheduler.responsive, MOST_FLOWS, now)]),
+                payload=json.dumps([now, row]),
                 held=+held,
                 watching=watching,
                 others_held=sum((each.held for each in self._seen.values()), Counter()),
                 # The pending slots are ours unless the others have since taken more than the slots left over.
-                slack=min((max(0, pool.room(each.route.request_class)) for each in asked_for), default=None),
+                slack=min((max(0, pool.room(each.route.request_class) - ahead) for each in asked_for), default=None),
                 has_row=self._joined,
                 tenants_held=dict(tenants_held),
                 tenants_shares={name: max(0, int(tenant.cap) - tenants_held[name]) for name, tenant in capped.items()},
@@ -211,6 +233,9 @@ class RedisStore:
             if granted:
                 self._changes_written, self._watching, self._written_at = changes, watching, now
                 self._write_at = now + (TICK if self._lacks_channels else HEARTBEAT)
+                if ahead:
+                    # They are given back with the next write.
+                    scheduler.granted_until, self._changes_written = sent_at + TICK, -1
                 pending.confirm(scheduler, asked_for)
             else:
                 pending.retract(scheduler, now)
@@ -289,8 +314,11 @@ class RedisStore:
         pool = self._scheduler.pool
         if self._is_tight() or any(each.rules.cap for each in pool.classes):
             return True
+        return pool.held - self._scheduler.peers.held > self._even_share()
+
+    def _even_share(self) -> int:
         rank = sum(worker < self._link.worker for worker in self._seen)
-        return pool.held - self._scheduler.peers.held > even_share(pool.rules.concurrency, rank, len(self._seen) + 1)
+        return even_share(self._scheduler.pool.rules.concurrency, rank, len(self._seen) + 1)
 
     def _is_tight(self) -> bool:
         """Whether this worker must hear of every change: an old row could make it refuse or wait for nothing."""
