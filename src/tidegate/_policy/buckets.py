@@ -91,7 +91,6 @@ class Bucket:
             self.size /= 2
         else:
             self._add_foreign(_FOREIGN_STEP * self.limit / self.period)
-        self.level = min(self.level, 0.0)
 
     def _add_foreign(self, rate: float) -> None:
         foreign, most = self.foreign + rate, _MOST_FOREIGN * self.limit / self.period

@@ -126,13 +126,16 @@ class Model:
     def refused(self, call: Call, retry_after: float | None, now: float) -> None:
         self.settle(call, 0.0, now)
         assert call.sent_at is not None
+        guessed = [] if self.reported else [bucket for bucket in self.given if bucket.period <= _LONGEST_PAUSE]
         # Refusals in a row tell of one event. Without a word from the provider, the pauses grow.
         if call.sent_at > self.paused_until + 1.0:
             self._refused_since = now
-            for bucket in () if self.reported else self.given:
-                if bucket.period <= _LONGEST_PAUSE:
-                    bucket.level -= call.cost[bucket.unit]
-                    bucket.refused()
+            for bucket in guessed:
+                bucket.level -= call.cost[bucket.unit]
+                bucket.refused()
+        # Or every waiting call would try its luck as soon as the pause is over.
+        for bucket in guessed:
+            bucket.level = min(bucket.level, 0.0)
         pause = retry_after or max(1.0, (now - self._refused_since) / 2)
         self.paused_until = max(self.paused_until, now + min(pause, _LONGEST_PAUSE))
 
