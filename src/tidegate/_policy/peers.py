@@ -1,12 +1,13 @@
 """The other workers. Their rows are added into the pool's counts, so the rest of the policy sees one queue."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
 from . import order, queues
 from .flows import ClassState, Flow, Request
-from .plans import read_plan
+from .plans import Page, Plan, Transcript
 from .pool import Pool
 from .rows import MOST_FLOWS, SURPLUS, Entry, read_entry, read_row
 
@@ -36,7 +37,7 @@ class Peers:
         self.to_wake: set[Worker] = set()
         self.has_news = False  # the queue has grown elsewhere, or runs were timed there, since we last trimmed ours
         self._rows: dict[Worker, dict[object, tuple[Flow | None, Entry]]] = {}  # by the fields as they came
-        self._plans: dict[Worker, set[str]] = {}
+        self.plans: dict[Worker, Transcript] = {}
         self._unresponsive: set[Worker] = set()
         self._yielding_since = inf
         # Seconds to the store and back, as this worker and each of the others have measured them.
@@ -48,7 +49,10 @@ class Peers:
         try:
             responsive, entries, plans, quotas = read_row(row)
             self._replace(worker, entries, shift)
-            self._replace_plans(worker, plans)
+            if plans.number and worker not in self.plans:
+                self.plans[worker] = Transcript(partial(_count_plan, self._pool))
+            if worker in self.plans:
+                self.plans[worker].follow(plans)
             for ledger in self._pool.demand.ledgers if self._pool.demand else ():
                 ledger.hear(worker, quotas.get(ledger.name, ()), shift, now)
         except (TypeError, OverflowError):
@@ -57,10 +61,11 @@ class Peers:
 
     def forget(self, worker: Worker) -> None:
         self._replace(worker, set(), 0.0)
-        self._replace_plans(worker, set())
+        if transcript := self.plans.pop(worker, None):
+            transcript.follow(Page())
         for ledger in self._pool.demand.ledgers if self._pool.demand else ():
             ledger.forget(worker)
-        del self._rows[worker], self._plans[worker]
+        del self._rows[worker]
         self._unresponsive.discard(worker)
         self.round_trips.pop(worker, None)
         self.workers = 1 + len(self._rows)
@@ -183,27 +188,6 @@ class Peers:
             self._count(flow, entry, -1)
         self.has_news |= self.waiting > waiting
 
-    def _replace_plans(self, worker: Worker, lines: set[str]) -> None:
-        pool, known = self._pool, self._plans.get(worker, set())
-        new = {line: read_plan(line) for line in lines - known}
-        # A line is kept only if it has been counted, because its class may come to be known.
-        lines -= {line for line, plan in new.items() if plan.class_name not in pool.classes_by_name}
-        self._plans[worker] = lines
-        for sign, changed in ((1, [new[line] for line in new if line in lines]), (-1, map(read_plan, known - lines))):
-            for plan in changed:
-                request_class = pool.classes_by_name[plan.class_name]
-                tenant = (
-                    request_class.tenants.get(plan.tenant) or pool.open_flow(request_class.any_route, plan.tenant).owner
-                )
-                tenant.reported += sign * plan.held
-                tenant.virtual_time = max(tenant.virtual_time, plan.virtual_time)
-                request_class.virtual_time = max(request_class.virtual_time, plan.virtual_time - 1 / plan.weight)
-                request_class.counts_starts |= plan.virtual_time > 0
-                # Our own requests may have a newer plan.
-                if sign > 0 and not tenant.queued_flows and tenant.held == tenant.held_elsewhere:
-                    pool.set_share(request_class, tenant, plan.weight, plan.cap or inf)
-                queues.reorder(tenant)
-
     def _flow(self, entry: Entry) -> Flow | None:
         """Slots of a class that we do not know count against the limit. Its waiters have no rank here."""
         pool = self._pool
@@ -228,6 +212,23 @@ class Peers:
         else:
             self.waiting += sign * entry.waiting
             self._pool.count_elsewhere(flow, sign * entry.held, sign * entry.waiting, sign * entry.retries)
+
+
+def _count_plan(pool: Pool, plan: Plan, sign: int) -> bool:
+    request_class = pool.classes_by_name.get(plan.class_name)
+    if request_class is None:
+        return False
+    tenant = request_class.tenants.get(plan.tenant) or pool.open_flow(request_class.any_route, plan.tenant).owner
+    tenant.reported += sign * plan.held
+    if sign > 0:
+        tenant.virtual_time = max(tenant.virtual_time, plan.virtual_time)
+        request_class.virtual_time = max(request_class.virtual_time, plan.virtual_time - 1 / plan.weight)
+        request_class.counts_starts |= plan.virtual_time > 0
+        # Our own requests may have a newer plan.
+        if not tenant.queued_flows and tenant.held == tenant.held_elsewhere:
+            pool.set_share(request_class, tenant, plan.weight, plan.cap or inf)
+    queues.reorder(tenant)
+    return True
 
 
 def _starts_before(request: Request, flow: Flow, entry: Entry) -> float:

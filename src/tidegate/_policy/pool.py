@@ -9,14 +9,14 @@ from . import order, queues
 from .demand import Demand
 from .flows import ClassState, Flow, Request, Route, TenantState
 from .ledger import Ledger
-from .plans import PlanLines
+from .plans import Journal
 
 
 class Pool:
     demand: Demand | None = None  # if the gate has quotas
     # Around an outage: this worker's share of a tenant's cap, given the class, the tenant and the cap.
     _tenant_share: Callable[[str, str | None, int], int] | None = None
-    _plan_lines: PlanLines | None = None  # once a row has had plans
+    journal: Journal | None = None  # once a row has had plans
 
     def __init__(self, rules: Rules) -> None:
         self.classes: list[ClassState] = []  # highest first
@@ -192,6 +192,7 @@ class Pool:
             request_class.counts_starts = self.counts_more_than_slots = True
         self.waiting += 1
         self.changes += 1
+        self._note_plan(request.flow)
 
     def dequeue(self, request: Request) -> None:
         queues.remove(request)
@@ -223,17 +224,9 @@ class Pool:
             tenant.withheld = withheld
             queues.reorder(tenant)
 
-    def plan_lines(self) -> PlanLines:
-        if self._plan_lines is None:
-            self._plan_lines = PlanLines()
-            self._plan_lines.changed = {flow.owner: flow for flow in self.holding}
-        return self._plan_lines
-
     def _note_plan(self, flow: Flow) -> None:
-        if (lines := self._plan_lines) is not None:
-            lines.changed[flow.owner] = flow
-            if len(lines.changed) > 1000 + 2 * self.held:  # no row is being written, as in an outage
-                lines.text(())
+        if self.journal is not None:
+            self.journal.note(flow)
 
     def _share_out(self) -> None:
         """Below the configured concurrency, reserves and classes' caps shrink in proportion."""

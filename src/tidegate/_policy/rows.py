@@ -1,6 +1,6 @@
 """A worker's row: all that the others need to know about its slots and waiters, as plain data.
 
-A row is always written whole, so nothing can drift. It names its classes, so workers with different settings can
+Its flows are always written whole, so they cannot drift. It names its classes, so workers with different settings can
 mix. Instants are on the writer's clock.
 """
 
@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple
 
 from . import queues
 from .flows import Flow
+from .plans import Journal, Page
 from .pool import Pool
 
 FORMAT: Final = 1
@@ -19,7 +20,7 @@ FORMAT: Final = 1
 MOST_FLOWS: Final = 32
 # The tenant of the entry that sums up a class's unnamed flows.
 SURPLUS: Final = "\0surplus"
-# The class of a last entry whose route is lines of JSON: quotas, then plans. Release 0.1.0 skips it as unknown.
+# The class of a last entry whose route is a line of quotas and a page of plans. Release 0.1.0 skips it as unknown.
 PLANS: Final = "\0plans"
 
 # The format, whether the worker can start its waiters, and an `Entry` for each flow.
@@ -52,7 +53,7 @@ class Heard(NamedTuple):
 
     responsive: bool
     entries: set[tuple[Any, ...]]
-    plans: set[str]
+    plans: Page
     quotas: dict[str, Any]
 
 
@@ -84,7 +85,8 @@ def write_row(pool: Pool, responsive: bool, most_flows: int, now: float, *, with
             named[flow] = entry + _queue(flow) if is_queued else entry
     entries = [*named.values(), *surplus]
     if pool.counts_more_than_slots and with_plans:
-        text = f"{json.dumps(pool.demand.publish(now) if pool.demand else {})}\n{pool.plan_lines().text(named)}"
+        pool.journal = pool.journal or Journal(pool.holding)
+        text = f"{json.dumps(pool.demand.publish(now) if pool.demand else {})}\n{pool.journal.write(named, now).text()}"
         entries.append((PLANS, text, None, 0, 0.0, 0.0, 0.0))
     return FORMAT, responsive, entries
 
@@ -94,11 +96,12 @@ def read_row(row: Any) -> Heard:
     version, responsive, entries = row
     if version != FORMAT:
         raise ValueError(f"format {version!r:.20}, where this worker reads {FORMAT}")
-    entries, quotas, plans = [*map(tuple, entries)], "{}", list[str]()
+    entries, quotas, plans = [*map(tuple, entries)], "{}", Page()
     if entries and entries[-1][:1] == (PLANS,):
-        quotas, *plans = str.split(Entry(*entries.pop()).route, "\n")
+        quotas, page = str.split(Entry(*entries.pop()).route, "\n", 1)
+        plans = Page.read(page)
     # `int` refuses NaN and the infinities.
-    return Heard(bool(responsive), set(entries), set(plans) - {""}, dict(json.loads(quotas, parse_constant=int)))
+    return Heard(bool(responsive), set(entries), plans, dict(json.loads(quotas, parse_constant=int)))
 
 
 def read_entry(fields: tuple[Any, ...]) -> Entry:

@@ -7,6 +7,7 @@ from math import inf
 from time import monotonic
 
 from .._policy import pending
+from .._policy.plans import Journal
 from .._policy.rows import FORMAT, IDLE_ROW, MOST_FLOWS, Entry, write_row
 from .keeper import TICK, Keeper
 from .mailbox import HostMailbox
@@ -116,6 +117,8 @@ class HostStore:
         self._taken_read = self._held_written = 0
         self._row_versions: list[int] = []
         self._samples_read = 0
+        if self._pool.journal:
+            self._pool.journal.start_again()
 
     def leave(self) -> None:
         """The others notice when this worker's pipe closes."""
@@ -166,6 +169,11 @@ class HostStore:
                         raise ValueError("its checksum is wrong")
                     if row:
                         peers.absorb(index, IDLE_ROW if row == IDLE else marshal.loads(row), monotonic())
+                        if (plans := peers.plans.get(index)) and plans.is_behind:
+                            if self._locked:
+                                plans.catch_up(shared.read_pages(index, plans.number))
+                            else:
+                                before[index] = -1
                         continue
                 except (ValueError, EOFError, TypeError) as error:
                     self._keeper.ignore_row(index, error)
@@ -179,6 +187,8 @@ class HostStore:
         row = IDLE
         if held or waiting or pool.demand:
             row = marshal.dumps(write_row(pool, scheduler.responsive, MOST_FLOWS, monotonic()), 4)
+            if pool.journal:
+                self._keep_page(shared, pool.journal)
             if len(row) > ROW_BYTES:
                 try:
                     shared.write_long_row(row)
@@ -187,6 +197,8 @@ class HostStore:
                     self._keeper.log_fault(error)
                     ending = b""
                 row = marshal.dumps(write_row(pool, scheduler.responsive, 1, 0.0, with_plans=False), 4) + ending
+        elif pool.journal:
+            pool.journal.start_again()
         counters = shared.counters
         # First the counters, so that they never understate the rows, even if this worker is killed now.
         if held > self._held_written:
@@ -198,6 +210,16 @@ class HostStore:
             self._writes_read += 1
         shared.write_row(shared.index, row)
         self._changes_written, self._held_written = pool.changes, held
+
+    def _keep_page(self, shared: SharedMemory, journal: Journal) -> None:
+        page = journal.page_to_keep()
+        try:
+            if page.number != page.after:
+                shared.keep_page(page)
+            journal.confirm(page)
+        except OSError as error:
+            self._keeper.log_fault(error)
+            journal.start_again()
 
     def step(self, now: float) -> float:
         scheduler = self._scheduler

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections import Counter
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from logging import WARNING
 from math import inf
@@ -12,7 +13,7 @@ from time import monotonic
 from .._config.errors import Reason
 from .._policy import pending
 from .._policy.flows import NO_CAP, PENDING
-from .._policy.plans import Plan
+from .._policy.plans import Journal, Name
 from .._policy.rows import MOST_FLOWS, Entry, write_row
 from .._runtime import native
 from .files import digest
@@ -20,10 +21,10 @@ from .keeper import TICK, Keeper
 from .protocol import Worker
 from .redis_address import Address
 from .redis_connection import Denied, Unreachable
-from .redis_link import HEARTBEAT, LEASE, Link, Stored, Write
+from .redis_link import HEARTBEAT, LEASE, Link, Reply, Stored, Write
 from .redis_mailbox import RedisMailbox
 from .redis_rates import RedisRates
-from .redis_shares import Holdings, ServerShares, Shares, bequeath, even_out, even_share, tenant_digest
+from .redis_shares import Holdings, ServerShares, Shares, bequeath, even_out, even_share
 
 _SAMPLES_EVERY = 0.25
 _RETRY_EVERY = 0.5
@@ -50,14 +51,13 @@ class RedisStore:
         self._seen: dict[bytes, Stored] = {}
         self.mailbox = RedisMailbox(self._link, lambda: self.up, self._seen.__contains__)
         self.rates = RedisRates(self._link, lambda: keeper.up)
-        self._tenants_held = Counter[str]()
-        self._scheduler.pool.plan_lines().on_change = self._note_plan
+        self._journal = self._scheduler.pool.journal = Journal(self._scheduler.pool.holding)
         self._changes_written = -1
         self._watching = self._joined = self._rung = False
         self._write_at = self._written_at = self._samples_at = self._back_at = -inf
         self._has_rates = self._checked = self._denied = self._cannot_publish = self._cannot_listen = False
         # The last row that Redis took, and then any that it has not answered.
-        self._written: list[Holdings] = []
+        self._written: list[Counter[str]] = []
         self._echoed = 0  # the last of our own writes that the listener has heard
         # From the start of an outage until the other workers are back.
         self._shares: Shares | ServerShares | None = None
@@ -163,12 +163,26 @@ class RedisStore:
         if self._shares is None and not self._written:
             self._shares = ServerShares(self._keeper.shared)
         elif self._shares is None:
-            others = {worker: stored.holdings() for worker, stored in self._seen.items()}
+            others = {worker: Holdings(stored.held, self._tenants_of(worker)) for worker, stored in self._seen.items()}
             exact = not (self._lacks_channels and self._is_tight())
             # If we have not heard of the write that got no answer, neither have the others.
-            own = self._written if self._lacks_channels or self._echoed == self._link.sequence else self._written[:1]
+            rows = self._written if self._lacks_channels or self._echoed == self._link.sequence else self._written[:1]
+            own = [Holdings(held, self._journal.held(confirmed=not later)) for later, held in enumerate(rows)]
             self._shares = Shares(self._link.worker, own, others, exact=exact)
             bequeath(self._keeper.shared, self._shares.of_limit(self._scheduler.pool.rules.concurrency))
+
+    def _tenants_of(self, worker: bytes) -> dict[Name, int] | None:
+        plans = self._scheduler.peers.plans.get(worker)
+        return {} if plans is None else None if plans.is_behind else plans.all_held()
+
+    def _pages_read(self, tenants: Collection[Name]) -> dict[bytes, list[int]]:
+        read = {}
+        for worker, stored in self._seen.items():
+            if plans := self._scheduler.peers.plans.get(worker):
+                read[worker] = [plans.number, *map(plans.held, tenants)]
+            elif stored.has_plans():  # in a row that we cannot read
+                read[worker] = [0] * (1 + len(tenants))
+        return read
 
     def _exchange_rows(self, now: float) -> None:
         scheduler, pool = self._scheduler, self._scheduler.pool
@@ -186,12 +200,11 @@ class RedisStore:
                 held[digest(_AHEAD)] = ahead
                 row[2].insert(0, Entry(_AHEAD, "", None, ahead, 0.0, 0.0, 0.0))
             scheduler.granted, scheduler.granted_until, sent_at = held.total(), -inf, now
-            # Writing the row brings `tenants_held` up to date.
-            tenants_held = self._tenants_held
-            capped = {
-                tenant_digest(each.route.request_class.name, each.tenant): each.flow.owner
-                for each in asked_for
-                if each.flow.owner.cap != inf
+            owners = {(each.route.request_class.name, each.tenant): each.flow.owner for each in asked_for}
+            shares = {
+                name: max(0, int(tenant.cap) - tenant.held + tenant.held_elsewhere)
+                for name, tenant in owners.items()
+                if tenant.cap != inf
             }
             known = set(self._seen)
             write = Write(
@@ -202,14 +215,15 @@ class RedisStore:
                 # The pending slots are ours unless the others have since taken more than the slots left over.
                 slack=min((max(0, pool.room(each.route.request_class) - ahead) for each in asked_for), default=None),
                 has_row=self._joined,
-                tenants_held=dict(tenants_held),
-                tenants_shares={name: max(0, int(tenant.cap) - tenants_held[name]) for name, tenant in capped.items()},
+                page=self._journal.page_to_keep(),
+                tenants_shares=shares,
+                pages_read=self._pages_read(shares),
                 any_class=not any(each.rules.cap or each.rules.reserved for each in pool.classes),
             )
         blocked = self.rates.send(charges)
-        holdings = Holdings(write.held, write.tenants_held)
-        self._written[1:] = [holdings] if self._written else []
-        granted, had_row, rows = self._link.write(write)
+        self._written[1:] = [write.held] if self._written else []
+        reply = self._link.write(write)
+        granted, had_row = reply.granted, reply.had_row
         with self._worker.lock:
             now = monotonic()
             scheduler.peers.round_trip = self._link.connection.round_trip + TICK * self._lacks_channels
@@ -224,13 +238,14 @@ class RedisStore:
                 self._back_at, self._denied = now, False
             elif granted and not self._written:
                 bequeath(self._keeper.shared, None)
-            self._written = [holdings] if granted else self._written[:1]
+            self._written = [write.held] if granted else self._written[:1]
             if not self.up:
                 self._keeper.come_up()
                 scheduler.rows_are_current = False
             self._joined = granted or had_row
-            self._absorb_all(rows, known, now)
+            self._absorb_all(reply, known, now)
             if granted:
+                self._journal.confirm(write.page)
                 self._changes_written, self._watching, self._written_at = changes, watching, now
                 self._write_at = now + (TICK if self._lacks_channels else HEARTBEAT)
                 if ahead:
@@ -239,24 +254,26 @@ class RedisStore:
                 pending.confirm(scheduler, asked_for)
             else:
                 pending.retract(scheduler, now)
+            if reply.lost_pages:
+                self._journal.start_again()
+            if reply.lost_pages or any(self._is_behind(each) for each in self._seen.keys() - write.pages_read.keys()):
+                self._write_at = -inf
             pending.review(scheduler, now)
 
-    def _note_plan(self, plan: Plan) -> None:
-        name = tenant_digest(plan.class_name, plan.tenant)
-        if plan.held and plan.cap:
-            self._tenants_held[name] = plan.held
-        else:
-            self._tenants_held.pop(name, None)
+    def _is_behind(self, worker: bytes) -> bool:
+        """Whether we have missed pages of its plans. Our next write fetches them."""
+        plans = self._scheduler.peers.plans.get(worker)
+        return plans is not None and plans.is_behind
 
-    def _absorb_all(self, rows: list[bytes], known: set[bytes], now: float) -> None:
+    def _absorb_all(self, reply: Reply, known: set[bytes], now: float) -> None:
         """A worker that was not `known` before the write may have joined since Redis answered it."""
-        present = {self._absorb(row, now) for row in rows}
+        present = {self._absorb(row, now, reply.pages) for row in reply.rows}
         for worker in (known & self._seen.keys()) - present:
             del self._seen[worker]
             self._scheduler.peers.forget(worker)
         self._keep_to_share(now)
 
-    def _absorb(self, text: bytes, now: float) -> bytes:
+    def _absorb(self, text: bytes, now: float, missed: Mapping[bytes, list[str]]) -> bytes:
         worker, _, rest = text.partition(b" ")
         known = self._seen.get(worker)
         if worker == self._link.worker:
@@ -271,6 +288,8 @@ class RedisStore:
                 under_way = (round_trip + self._link.connection.round_trip) / 2
                 peers.absorb(worker, row, now, now - stored.age - under_way - written_at)
                 peers.round_trips[worker] = round_trip
+            if worker in missed and self._is_behind(worker):
+                self._scheduler.peers.plans[worker].catch_up(missed[worker])
         except (ValueError, TypeError, RecursionError) as error:
             self._scheduler.peers.forget(worker)
             self._keeper.ignore_row(worker, error)
@@ -364,7 +383,8 @@ class RedisStore:
             with self:
                 if self.up:
                     now = monotonic()
-                    self._absorb(text, now)
+                    if self._is_behind(self._absorb(text, now, {})):
+                        self._write_at = -inf
                     self._keep_to_share(now)
                     pending.review(self._scheduler, now)
             self._worker.wake()

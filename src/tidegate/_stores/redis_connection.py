@@ -35,7 +35,7 @@ class Connection:
         """The least of the last few, as the rest also hold waits for the interpreter and for a new connection."""
         return min(self._round_trips, default=0.0)
 
-    def run(self, script: str, keys: Sequence[str], arguments: Sequence[object] = ()) -> Any:
+    def run(self, script: str, keys: Sequence[str | bytes], arguments: Sequence[object] = ()) -> Any:
         """`keys` are all that the script touches, and lie in one hash slot."""
         with self.reaching() as client:
             began = monotonic()

@@ -7,10 +7,11 @@ depend on the holdings, so only then may rows go unpublished.
 
 import os
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._policy.plans import Name
 from .files import digest
 
 if TYPE_CHECKING:
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 
 
 class Holdings(NamedTuple):
-    """One worker's slots, by the digests that stand for classes and for tenants in Redis."""
+    """One worker's slots, by the digests that stand for classes in Redis, and by tenant."""
 
     classes: Mapping[str, int] = {}
-    tenants: Mapping[str, int] = {}
+    tenants: Mapping[Name, int] | None = None  # None if some of its pages were missed
 
 
 def even_share(limit: int, rank: int, workers: int) -> int:
@@ -57,28 +58,31 @@ class Shares:
         if limit != self._limit:
             self._limit = limit
             self._totals = [
-                self._divide(limit, {worker: sum(each.classes.values()) for worker, each in view.items()})
+                self._divide(limit, {worker: sum(each.classes.values()) for worker, each in view.items()}, self._exact)
                 for view in self._views
             ]
         return min(totals[self._worker] for totals in self._totals)
 
     def of_class(self, class_name: str, cap: int) -> int:
-        return self._of_cap(digest(class_name), cap)
+        name = digest(class_name)
+        return self._of_cap(name, cap, lambda each: each.classes.get(name, 0), self._exact)
 
     def of_tenant(self, class_name: str, tenant: str | None, cap: int) -> int:
-        return self._of_cap(tenant_digest(class_name, tenant), cap)
+        name = class_name, tenant
+        exact = self._exact and all(each.tenants is not None for each in self._views[0].values())
+        return self._of_cap(repr(name), cap, lambda each: (each.tenants or {}).get(name, 0), exact)
 
-    def _of_cap(self, name: str, cap: int) -> int:
+    def _of_cap(self, name: str, cap: int, slots: Callable[[Holdings], int], exact: bool) -> int:
         shares = []
         for view, totals in zip(self._views, self._totals, strict=True):
             # In an order of its own, so that small caps do not all fall to one worker.
             able = sorted((each for each in view if totals[each]), key=lambda each: digest(f"{each!r}{name}"))
-            held = {each: view[each].classes.get(name) or view[each].tenants.get(name, 0) for each in able}
-            shares.append(self._divide(cap, held)[self._worker] if self._worker in held else 0)
+            held = {each: slots(view[each]) for each in able}
+            shares.append(self._divide(cap, held, exact)[self._worker] if self._worker in held else 0)
         return min(shares)
 
-    def _divide(self, limit: int, held: dict[bytes, int]) -> dict[bytes, int]:
-        most = limit if self._exact else min(limit, sum(held.values()))
+    def _divide(self, limit: int, held: dict[bytes, int], exact: bool) -> dict[bytes, int]:
+        most = limit if exact else min(limit, sum(held.values()))
         return dict(zip(held, divide(most, list(held.values())), strict=True))
 
 
@@ -157,7 +161,3 @@ def even_out(shared: "SharedMemory", share: int, held: int) -> tuple[int, int]:
                 share += slots
                 bequeath(shared, share)
     return share, min(share, due)
-
-
-def tenant_digest(class_name: str, tenant: str | None) -> str:
-    return digest(repr((class_name, tenant)))

@@ -10,13 +10,14 @@ import shutil
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from mmap import mmap
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any, Final
 from zlib import crc32
 
 from .._policy import tally as cells
 from .._policy.flows import ClassState
+from .._policy.plans import Page
 from . import files
 
 MOST_WORKERS: Final = 256
@@ -55,7 +56,8 @@ class SharedMemory:
         self.directory = files.open_directory(label, gate_name)
         self._opened: dict[Path, int] = {}  # the inode of each file in use
         self._tallies: dict[str, memoryview[float]] = {}
-        self._folder = self.lock = self.pipe = -1
+        self._folder = self.lock = self.pipe = self._pages = -1
+        self._pages_end = 0
         try:
             self._folder = os.open(self.directory, os.O_RDONLY)
             self._memory = self.map(f"board-{_LAYOUT}", _SIZE)
@@ -153,6 +155,28 @@ class SharedMemory:
             return row if crc32(row) == checksum else None
         return None
 
+    def keep_page(self, page: Page) -> None:
+        """Add to this worker's file of plans. A whole copy starts the file again."""
+        if self._pages < 0:
+            path = self.directory / f"plans-{self.index}"
+            self._pages = self._watch(path, files.open_file(path))
+        text, at = f"\0{page.text()}".encode(), self._pages_end if page.after else 0
+        if os.pwrite(self._pages, text, at) < len(text):
+            raise OSError(f"{self.directory} is full")
+        self._pages_end = at + len(text)
+        if not page.after:
+            os.ftruncate(self._pages, self._pages_end)
+
+    def read_pages(self, index: int, after: int) -> list[str]:
+        """A worker's pages since that one, or else all. It needs `lock`, as the file must not shrink meanwhile."""
+        with (
+            suppress(OSError, ValueError),
+            open(f"{self.directory}/plans-{index}", "rb", buffering=0) as file,
+            mmap(file.fileno(), 0, access=ACCESS_READ) as pages,
+        ):
+            return pages[max(0, pages.rfind(b"\0%d " % after)) :].decode().split("\0")[1:]
+        return []
+
     def samples_written(self) -> int:
         return self.counters[_SAMPLES]
 
@@ -193,10 +217,10 @@ class SharedMemory:
 
     def close(self) -> None:
         """Closing the pipe is what tells the others that this worker has gone."""
-        for descriptor in (self._folder, self.lock, self.pipe):
+        for descriptor in (self._folder, self.lock, self.pipe, self._pages):
             with suppress(OSError):
                 files.close(descriptor)
-        self._folder = self.lock = self.pipe = -1
+        self._folder = self.lock = self.pipe = self._pages = -1
 
     def _join(self) -> None:
         """This does not take `lock`, so a worker can join while a stopped one holds that."""
