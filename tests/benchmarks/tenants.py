@@ -1,6 +1,11 @@
 """Hand-overs and the event loop's stalls, with thousands of slots, waiters and tenants on four workers.
 
 python -m tests.benchmarks.tenants [--stores host redis] [--seconds 15]
+
+The cost of a hand-over is all the CPU time of the workers and of Redis, with nothing taken off, over the runs that
+started. Stalls are watched afterwards, for as long again, because watching costs CPU time too. A stall is the CPU time
+that all of a worker's threads used between two ticks of its loop. So it includes a wait for a thread that has the
+gate's lock or the interpreter, but not a wait for a core, which shows only on the clock.
 """
 
 import argparse
@@ -10,7 +15,9 @@ import logging
 import multiprocessing
 from contextlib import nullcontext, suppress
 from random import Random
-from time import monotonic, process_time, thread_time
+from time import monotonic, process_time
+
+import redis
 
 from tests.support.redis_server import redis_server, url_of
 from tidegate import Gate, Overloaded, Quota, RequestClass, Tenant
@@ -19,17 +26,27 @@ from .cost.stores import fresh_host
 
 WORKERS, SLOTS, WAITERS = 4, 5000, 20_000
 MEAN_RUN = 25  # seconds, so 200 hand-overs a second
+TICK = 0.002
 _spawn = multiprocessing.get_context("spawn")
 
 
-async def _watch_the_loop(seconds):
-    """The process's CPU time, and the loop's longest stall in its own CPU time and on the clock."""
-    cpu, ends_at, busy, late = process_time(), monotonic() + seconds, 0.0, 0.0
+async def _longest_stall(seconds):
+    """In CPU time, and on the clock."""
+    ends_at, busy, late = monotonic() + seconds, 0.0, 0.0
     while (now := monotonic()) < ends_at:
-        own = thread_time()
-        await asyncio.sleep(0.002)
-        busy, late = max(busy, thread_time() - own), max(late, monotonic() - now - 0.002)
-    return process_time() - cpu, busy, late
+        cpu = process_time()
+        await asyncio.sleep(TICK)
+        busy, late = max(busy, process_time() - cpu), max(late, monotonic() - now - TICK)
+    return busy, late
+
+
+def _cpu_time(store, number):
+    """The first worker counts that of Redis too."""
+    if number or not store.startswith("redis"):
+        return process_time()
+    with redis.Redis.from_url(store) as client:
+        used = client.info("cpu")
+    return process_time() + used["used_cpu_sys"] + used["used_cpu_user"]
 
 
 async def _serve(store, tenants, with_plans, seconds, number, ready):
@@ -62,14 +79,14 @@ async def _serve(store, tenants, with_plans, seconds, number, ready):
     gc.collect()
     gc.freeze()
     await asyncio.to_thread(ready.wait, 300)
-    await asyncio.sleep(1)
-    at_rest = (await _watch_the_loop(2))[0] / 2
     measuring.set()
     await asyncio.sleep(2)
-    starts = 0
-    cpu, busy, late = await _watch_the_loop(seconds)
+    cpu, starts = _cpu_time(store, number), 0
+    await asyncio.sleep(seconds)
+    cpu, counted = _cpu_time(store, number) - cpu, starts
+    busy, late = await _longest_stall(seconds)
     assert not any(each.done() for each in callers)
-    return starts, cpu - at_rest * seconds, busy, late, gate._engine.scheduler.pool.waiting
+    return counted, cpu, busy, late, gate._engine.scheduler.pool.waiting
 
 
 def _work(results, *arguments):
@@ -91,7 +108,9 @@ def play(store, tenants, with_plans, seconds):
     for process in processes:
         process.start()
     try:
-        starts, cpu, busy, late, waiting = zip(*(results.get(timeout=seconds + 150) for _ in processes), strict=True)
+        starts, cpu, busy, late, waiting = zip(
+            *(results.get(timeout=2 * seconds + 150) for _ in processes), strict=True
+        )
     finally:
         for process in processes:
             process.kill()

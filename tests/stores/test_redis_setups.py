@@ -31,7 +31,7 @@ from tidegate._stores.shared_memory import SharedMemory
 
 from .conftest import Workers
 
-RATED = [RequestClass("chat", rate="1000/hour")]
+RATED = [RequestClass("chat", rate="1000/hour", per_tenant=5)]
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_scripts_touch_only_the_keys_that_they_declare(server, meet):
             elif "[0 lua]" in line and words[0].upper() not in ("TIME", "PUBLISH"):
                 assert words[1] in declared
                 touched.add(words[1].split(":")[2])
-    assert touched >= {"rows", "rate", "lessons"}
+    assert touched >= {"rows", "rate", "lessons", "plans"}
 
 
 def test_workers_rejoin_when_the_primary_turns_read_only_and_its_name_moves(stack, server, meet):
