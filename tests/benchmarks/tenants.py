@@ -3,9 +3,13 @@
 python -m tests.benchmarks.tenants [--stores host redis] [--seconds 15]
 
 The cost of a hand-over is all the CPU time of the workers and of Redis, with nothing taken off, over the runs that
-started. Stalls are watched afterwards, for as long again, because watching costs CPU time too. A stall is the CPU time
-that all of a worker's threads used between two ticks of its loop. So it includes a wait for a thread that has the
-gate's lock or the interpreter, but not a wait for a core, which shows only on the clock.
+started. Stalls are watched afterwards, for as long again, because watching costs CPU time too. The longest gap between
+two ticks of a loop is given in three ways:
+
+- The CPU time of the loop's thread, which leaves out all waiting.
+- That of all its worker's threads, which adds waits for the gate's lock and for the interpreter. It overstates the
+  stall if the loop waited for a core while other threads ran.
+- The time on the clock, which adds waits for a core.
 """
 
 import argparse
@@ -15,7 +19,7 @@ import logging
 import multiprocessing
 from contextlib import nullcontext, suppress
 from random import Random
-from time import monotonic, process_time
+from time import monotonic, process_time, thread_time
 
 import redis
 
@@ -31,13 +35,12 @@ _spawn = multiprocessing.get_context("spawn")
 
 
 async def _longest_stall(seconds):
-    """In CPU time, and on the clock."""
-    ends_at, busy, late = monotonic() + seconds, 0.0, 0.0
-    while (now := monotonic()) < ends_at:
-        cpu = process_time()
+    clocks, ends_at, longest = (thread_time, process_time, monotonic), monotonic() + seconds, [0.0] * 3
+    while monotonic() < ends_at:
+        before = [clock() for clock in clocks]
         await asyncio.sleep(TICK)
-        busy, late = max(busy, process_time() - cpu), max(late, monotonic() - now - TICK)
-    return busy, late
+        longest = [max(most, clock() - then) for most, clock, then in zip(longest, clocks, before, strict=True)]
+    return longest
 
 
 def _cpu_time(store, number):
@@ -84,9 +87,9 @@ async def _serve(store, tenants, with_plans, seconds, number, ready):
     cpu, starts = _cpu_time(store, number), 0
     await asyncio.sleep(seconds)
     cpu, counted = _cpu_time(store, number) - cpu, starts
-    busy, late = await _longest_stall(seconds)
+    stalls = await _longest_stall(seconds)
     assert not any(each.done() for each in callers)
-    return counted, cpu, busy, late, gate._engine.scheduler.pool.waiting
+    return counted, cpu, stalls, gate._engine.scheduler.pool.waiting
 
 
 def _work(results, *arguments):
@@ -99,7 +102,7 @@ def _work(results, *arguments):
 
 
 def play(store, tenants, with_plans, seconds):
-    """Hand-overs a second, the CPU time of each, the loop's longest stall in CPU and on the clock, and the waiters."""
+    """Hand-overs a second, the CPU time of each, the loop's longest stall by each clock, and the waiters."""
     ready, results = _spawn.Barrier(WORKERS), _spawn.Queue()
     processes = [
         _spawn.Process(target=_work, args=(results, store, tenants, with_plans, seconds, number, ready), daemon=True)
@@ -108,14 +111,12 @@ def play(store, tenants, with_plans, seconds):
     for process in processes:
         process.start()
     try:
-        starts, cpu, busy, late, waiting = zip(
-            *(results.get(timeout=2 * seconds + 150) for _ in processes), strict=True
-        )
+        starts, cpu, stalls, waiting = zip(*(results.get(timeout=2 * seconds + 150) for _ in processes), strict=True)
     finally:
         for process in processes:
             process.kill()
             process.join()
-    return sum(starts) / seconds, sum(cpu) / max(1, sum(starts)), max(busy), max(late), min(waiting)
+    return sum(starts) / seconds, sum(cpu) / max(1, sum(starts)), [*map(max, *stalls)], min(waiting)
 
 
 def main(arguments=None):
@@ -127,18 +128,19 @@ def main(arguments=None):
         "| store | tenants | caps, weights, reservations, quota | waiters | hand-overs a second | CPU for each | ",
         end="",
     )
-    print("of ten tenants' | longest stall: CPU | on the clock |\n" + "|---" * 9 + "|")
+    print("of ten tenants' | longest stall: loop's CPU | all threads' | on the clock |\n" + "|---" * 10 + "|")
     for store in options.stores:
         for with_plans in (False, True):
             few = None
             for tenants in (10, 10_000):
                 with redis_server() if store == "redis" else nullcontext() as server:
                     where = url_of(server) if server else fresh_host()
-                    rate, each, busy, late, waiting = play(where, tenants, with_plans, options.seconds)
+                    rate, each, stalls, waiting = play(where, tenants, with_plans, options.seconds)
                 few = few or each
                 print(
                     f"| {store} | {tenants:,} | {'yes' if with_plans else 'no'} | {waiting:,} | {rate:.0f} | "
-                    f"{each * 1e3:.2f} ms | {each / few:.2f} | {busy * 1e3:.1f} ms | {late * 1e3:.0f} ms |",
+                    f"{each * 1e3:.2f} ms | {each / few:.2f} |",
+                    *(f"{stall * 1e3:.1f} ms |" for stall in stalls),
                     flush=True,
                 )
 
