@@ -1,5 +1,6 @@
 """The slots, the classes that share them, and the counts of both."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from math import ceil, inf
 
@@ -10,6 +11,8 @@ from .demand import Demand
 from .flows import ClassState, Flow, Request, Route, TenantState
 from .ledger import Ledger
 from .plans import Journal
+
+_FLOWS_AT_ONCE = 8
 
 
 class Pool:
@@ -31,7 +34,7 @@ class Pool:
         # enough to decide on, so workers must hear of all of each other's changes.
         self.counts_more_than_slots = False
         self._bounds: dict[str, int] = {}
-        self._flows = 0
+        self._flows = deque[Flow]()  # the next to be looked at comes first
         self.configure(rules)
 
     def configure(self, rules: Rules) -> None:
@@ -107,10 +110,10 @@ class Pool:
 
     def open_flow(self, route: Route, tenant: str | None) -> Flow:
         # Busy flows are bounded by the limits, and idle ones are kept only for their history.
-        if self._flows > 1000 + 2 * (self.held + self.waiting):
+        if len(self._flows) > 1000 + 2 * (self.held + self.waiting):
             self._forget_idle_flows()
-        self._flows += 1
         flow = route.flows[tenant] = Flow(route, tenant)
+        self._flows.append(flow)
         route.request_class.tenants[tenant] = flow.owner
         return flow
 
@@ -247,12 +250,13 @@ class Pool:
         )
 
     def _forget_idle_flows(self) -> None:
-        self._flows = 0
-        for request_class in self.classes:
-            request_class.tenants = {}
-            for route in request_class.routes.values():
-                route.flows = {
-                    key: flow for key, flow in route.flows.items() if flow.held or flow.waiting or flow.owner.reported
-                }
-                request_class.tenants.update((key, flow.owner) for key, flow in route.flows.items())
-                self._flows += len(route.flows)
+        """A few for each new flow, because looking at all of them would stall the caller."""
+        for _ in range(_FLOWS_AT_ONCE):
+            flow = self._flows.popleft()
+            if flow.held or flow.waiting or flow.owner.reported:
+                self._flows.append(flow)
+                continue
+            del flow.route.flows[flow.tenant]
+            request_class = flow.route.request_class
+            if not any(flow.tenant in route.flows for route in request_class.routes.values()):
+                del request_class.tenants[flow.tenant]

@@ -84,7 +84,8 @@ class HostStore:
             if shared is None:
                 return
             if not self._locked:
-                if self.up and self._pool.changes != self._changes_written:
+                # A keeper that has failed to get the lock tries again by itself. Ringing would make it spin.
+                if self.up and self._pool.changes != self._changes_written and self._failing_since == inf:
                     self._keeper.ring()
                 return
             try:
