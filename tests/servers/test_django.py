@@ -45,6 +45,15 @@ def test_our_errors_become_answers_and_others_stay_500(probe, views):
     probe.assert_clean()
 
 
+@on(*MAIN)
+@both_views
+def test_our_errors_become_answers_on_ungated_routes_too(probe, views):
+    probe.install(install="django", routes=["/elsewhere"])
+    errors = ("overloaded", "deadline", "bug")
+    assert [probe.send(f"{views}/raise", error=error).status for error in errors] == [429, 504, 500]
+    assert probe.figures()["admitted"] == 0
+
+
 # Django collects a stream of the other protocol's kind before it sends any.
 @pytest.mark.parametrize(
     ("server", "path"), [("uvicorn", "/async/stream"), ("gunicorn-gthread", "/stream")], indirect=["server"]

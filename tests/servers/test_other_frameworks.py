@@ -62,8 +62,9 @@ def test_a_request_is_in_the_class_of_the_handler_that_it_reaches(send, app, roo
     assert send(app, request_line, root=root)[:2] == (200, class_name)
 
 
-@pytest.mark.parametrize("app", ["quart", "quart-inside", "litestar", "litestar-inside"])
-def test_our_exceptions_get_our_answers(send, app):
-    status, _, headers = send(app, "POST /v1/agent", Raise="overloaded")
+@pytest.mark.parametrize("app", ["django", "quart", "quart-inside", "litestar", "litestar-inside"])
+@pytest.mark.parametrize("request_line", ["POST /v1/agent", "POST /health"], ids=["gated", "ungated"])
+def test_our_exceptions_get_our_answers(send, app, request_line):
+    status, _, headers = send(app, request_line, Raise="overloaded")
     assert (status, headers["Retry-After"]) == (429, "7")
-    assert [send(app, "POST /v1/agent", Raise=error)[0] for error in ("late", "own")] == [504, 500]
+    assert [send(app, request_line, Raise=error)[0] for error in ("late", "own")] == [504, 500]

@@ -28,8 +28,7 @@ def _note_failure(sender: object, **details: object) -> None:
     found = late.find_request(None)
     while found:
         block, driver = found
-        if driver.is_gated:
-            driver.failure = sys.exception()
+        driver.failure = sys.exception()
         found = late.find_request(None, block.previous)
 
 

@@ -82,7 +82,7 @@ class Exchange:
         if kind == "http.response.start":
             last = False
             status = message["status"]
-            if status >= 400 and self.is_gated:
+            if status >= 400 and (self.is_gated or status == 500):
                 self.replacement = self._in_place_of(status)
                 if self.replacement:
                     return

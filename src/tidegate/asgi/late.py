@@ -14,6 +14,7 @@ from .types import Receive, Scope, Send
 class LateExchange(Exchange):
     on_start: Callable[[], object] | None = None
     is_over = False
+    has_arrived = False  # at the gate, through `admit` or `reserve`
 
     def __init__(
         self, routing: Routing, scope: Scope, receive: Receive, send: Send, reader: HeaderReader, path: str
@@ -25,7 +26,7 @@ class LateExchange(Exchange):
 
     def arrival(self, request_class: ClassState, tenant: object) -> Arrival:
         routing, scope = self._routing, self._scope
-        self.is_gated = True
+        self.is_gated = self.has_arrived = True
         if tenant is None and routing.tenant:
             tenant = routing.tenant(view_of(scope, self._path))
         terms = self._reader.read(scope)

@@ -102,7 +102,7 @@ class GateMiddleware:
                 outcome = exchange.outcome()
             except BaseException as error:
                 outcome = outcome_of(type(error))
-                if not (isinstance(error, Exception) and exchange.is_gated and await self._handles(error, exchange)):
+                if not (isinstance(error, Exception) and await self._handles(error, exchange)):
                     raise
             finally:
                 block.end_request(exchange.complete)
@@ -121,6 +121,8 @@ class GateMiddleware:
 
     async def _handles(self, error: Exception, exchange: Exchange) -> bool:
         """Whether the exception ends here, with any answer left in `exchange.replacement`."""
+        if exchange.status and not exchange.is_gated:
+            return False
         class_name, route = exchange.class_name(), exchange.admission and exchange.admission.route.name
         if exchange.stalled:
             logger.warning("cut off a slow caller: class=%r route=%r", class_name, route)
@@ -151,7 +153,7 @@ class GateMiddleware:
             await self._run(scope, exchange, routing.has_cancellable)
         finally:
             exchange.is_over = True
-            if page is None and not exchange.is_gated:
+            if page is None and not exchange.has_arrived:
                 routing.count_unmatched()
 
     def _prepare(self) -> None:

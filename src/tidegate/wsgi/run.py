@@ -120,7 +120,7 @@ class Run:
         try:
             body = self.context.run(app, self._environ, self._start)
         except BaseException as error:
-            answer = self.answer_to(error) if self.is_gated else None
+            answer = self.answer_to(error) if self.is_gated or self._sent is None else None
             self.end(outcome_of(type(error)))
             if answer is None:
                 raise
@@ -170,7 +170,7 @@ class Run:
                 ):
                     GateTicket(admission).ceiling().__enter__()
         except Exception as error:
-            answer = self.answer_to(error) if self.is_gated else None
+            answer = self.answer_to(error) if self.is_gated or not sent else None
             if answer is None:
                 raise
             if sent:
@@ -224,7 +224,8 @@ class Run:
     def drain(self) -> None:
         """Drop the unread body, which could cost the caller its answer."""
         if not self.stalled:
-            self.stalled = drain(self.socket, self._environ)
+            socket = self.socket if self.is_gated else connection.find_socket(self._environ)
+            self.stalled = drain(socket, self._environ)
 
     def answer(self, answer: Answer) -> Iterable[bytes]:
         """Respond in the app's place."""
@@ -274,7 +275,7 @@ class Run:
 
     def _start(self, status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
         # Frameworks turn our exceptions into their own error pages before we can catch them.
-        if status >= "4" and self.is_gated and not (self._status or self.computed):
+        if status >= "4" and not (self._status or self.computed):
             if self.upload and self.upload.stalled:
                 self._replacement = answers.upload_stalled(self._class_name())
             elif status.startswith("500"):
