@@ -207,7 +207,7 @@ def test_a_hook_that_raises_costs_no_slot(caplog):
     assert_clean(gate)
 
 
-def test_a_newer_gate_of_the_same_name_takes_over_the_metrics():
+def test_a_newer_gate_of_the_same_name_has_the_plain_label():
     gates = [Gate(3, name="twice"), Gate(5, name="twice")]
     hold(gates[0])()
     labels = {"gate": "twice", "class": "default"}

@@ -157,6 +157,9 @@ class Gate:
         """Whether this worker is draining. Use it in a readiness probe."""
         return self._engine.draining
 
+    def _place(self) -> str:
+        return self._engine.choice.place(self.name)
+
     def _map_options(self, class_name: str | None, max_width: int | None) -> tuple[str | None, int | None]:
         name = None if class_name is None else self._engine.request_class(class_name).name
         return name, None if max_width is None else count("max_width", max_width, least=1)

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Protocol
-from weakref import WeakValueDictionary
 
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from .labels import Living, Named, labelled
 from .snapshot import Histogram, Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -60,13 +60,11 @@ _PER_GATE: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str],
 _LABELS = ("gate", "class")
 
 
-class _Watched(Protocol):
-    name: str
-
+class _Watched(Named, Protocol):
     def snapshot(self) -> Snapshot: ...
 
 
-_gates: WeakValueDictionary[str, _Watched] = WeakValueDictionary()
+_gates: Living[_Watched] = Living()
 _sources: set[Callable[[], Iterator[Metric]]] = set()
 
 
@@ -78,17 +76,17 @@ class GateCollector(Collector):
 
     def describe(self) -> Iterator[Metric]:
         # Without this, registering would take snapshots, which opens the gates' stores at import.
-        return _families([])
+        return _families({})
 
     def collect(self) -> Iterator[Metric]:
-        yield from _families([gate.snapshot() for gate in self._gates or list(_gates.values())])
+        yield from _families({label: gate.snapshot() for label, gate in labelled(self._gates or _gates.all()).items()})
         for source in () if self._gates else list(_sources):
             yield from source()
 
 
 def watch(gate: _Watched) -> None:
-    """Show `gate` in the default registry, in place of any older gate of its name."""
-    _gates[gate.name] = gate
+    """Show `gate` in the default registry for as long as it lives."""
+    _gates.add(gate)
     _register()
 
 
@@ -114,8 +112,8 @@ def _register() -> None:
     REGISTRY.register(GateCollector())
 
 
-def _families(gates: list[Snapshot]) -> Iterator[Metric]:
-    classes = [((gate.name, name), figures) for gate in gates for name, figures in gate.classes.items()]
+def _families(gates: dict[str, Snapshot]) -> Iterator[Metric]:
+    classes = [((label, name), figures) for label, gate in gates.items() for name, figures in gate.classes.items()]
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for name, field, text in table:
             family = kind(f"tidegate_{name}", text, labels=_LABELS)
@@ -137,14 +135,14 @@ def _families(gates: list[Snapshot]) -> Iterator[Metric]:
         yield histograms
     for name, field, text in _QUOTA_GAUGES:
         gauges = GaugeMetricFamily(f"tidegate_{name}", text, labels=("gate", "quota", "model", "unit", "period"))
-        for gate in gates:
+        for label, gate in gates.items():
             for each in gate.quotas:
                 gauges.add_metric(
-                    (gate.name, each.quota, each.model or "", each.unit, f"{each.period:g}"), getattr(each, field)
+                    (label, each.quota, each.model or "", each.unit, f"{each.period:g}"), getattr(each, field)
                 )
         yield gauges
     for kind, name, text in _PER_GATE:
         family = kind(f"tidegate_{name}", text, labels=("gate",))
-        for gate in gates:
-            family.add_metric((gate.name,), getattr(gate, name))
+        for label, gate in gates.items():
+            family.add_metric((label,), getattr(gate, name))
         yield family

@@ -21,7 +21,14 @@ class Choice(NamedTuple):
     kind: str  # "server" if the setting leaves it open, else "memory", "host" or "redis"
     scope: str  # safe to show
     address: "Address | None" = None
-    origin: Origin | None = None  # if the setting leaves it open
+    origin: Origin | None = None  # for "server" and "memory", whose scope does not tell gates apart
+
+    def place(self, name: str) -> str:
+        """Two gates of this name share a limit if they have the same place."""
+        is_found_by_name = (
+            self.kind == "server" and name != "default" and not servers.is_preloading() and servers.master_pid()
+        )
+        return self.scope if self.origin is None or is_found_by_name else str(self.origin)
 
     def __repr__(self) -> str:
         return self.scope
@@ -40,7 +47,7 @@ def check_store(store: object) -> Choice:
     scheme, separator, rest = store.strip().partition("://")
     scheme = scheme.lower().replace("valkey", "redis")
     if separator and scheme == "memory" and not rest.strip("/"):
-        return Choice("memory", "memory")
+        return Choice("memory", "memory", origin=Origin())
     if scheme == "host" and re.fullmatch(r"[\w.-]{1,100}/*", rest):
         return Choice("host", f"host://{rest.rstrip('/').lower()}")
     if separator and re.fullmatch(r"unix|rediss?(\+sentinel|\+cluster)?", scheme):

@@ -44,4 +44,7 @@ class Origin:
         A gate that was never used keeps its number, because workers need not collect it at the same moment.
         """
         finalize(self, self._free.append, self._number)
+        return str(self)
+
+    def __str__(self) -> str:
         return f"{self._maker}#{self._number}"

@@ -55,7 +55,7 @@ class CeleryBacklog(Bound):
                 raise ValueError(f"the app's broker is {broker}: set a Redis broker first, or use backlog.Backlog")
         self.app = app
         self.queue = checked_name(app.conf.task_default_queue if queue is None else queue)
-        super().__init__(self.queue if name is None else name, **options)
+        super().__init__(self.queue if name is None else name, f"celery:{self.queue}", **options)
 
     def enqueue(self, signature: Signature, *, deadline: JobDeadline = ..., **options: Any) -> AsyncResult:
         """`signature.apply_async(**options)`, which raises `Overloaded` if there is no room within `max_wait`."""

@@ -52,7 +52,7 @@ class RQBacklog(Bound):
         self.queue = queue
         ledger = RedisLedger(queue.connection, queue.name)
         self._lists = Lists(ledger, [queue.key], _HEAD, self._enqueued_at, queue.job_class.redis_job_namespace_prefix)
-        super().__init__(queue.name if name is None else name, **options)
+        super().__init__(queue.name if name is None else name, f"rq:{queue.name}", **options)
 
     def enqueue(self, function: Any, /, *args: Any, job_deadline: JobDeadline = ..., **kwargs: Any) -> Job:
         """`Queue.enqueue`, which raises `Overloaded` if there is no room within `max_wait`."""

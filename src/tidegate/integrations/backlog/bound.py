@@ -67,6 +67,7 @@ class Bound:
     def __init__(
         self,
         name: str,
+        place: str,
         *,
         max_depth: int | None = None,
         max_age: Duration | None = None,
@@ -89,7 +90,7 @@ class Bound:
         self._pid = os.getpid()
         self._full_since = self._last_full_at = -inf
         self._warned_of_loop = False
-        self._watcher = metrics.Watcher(self.name, self._figures)
+        self._watcher = metrics.Watcher(self.name, place, self._figures)
 
     def admit(self, jobs: int = 1, *, deadline: JobDeadline = ...) -> float | None:
         """Wait for room for `jobs` more jobs, or raise `Overloaded`. Return their deadline, to store with them."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 from ..._config.durations import Duration, in_seconds
 from ..._config.settings import checked_name
 from ..._core.ticket import Ticket
+from ..._stores.origins import Origin
 from .bound import Bound, Options, Reading
 from .ledger import Ledger, MemoryLedger, RedisLedger, start_job
 
@@ -39,7 +40,7 @@ class Backlog(Bound):
         self._depth, self._oldest_age = depth, oldest_age
         self._own_ledger = MemoryLedger() if redis is None else RedisLedger(redis, checked_name(name))
         self._oldest_at: float | None = None
-        super().__init__(name, **options)
+        super().__init__(name, str(Origin()) if redis is None else "redis", **options)
 
     def start(self, deadline_at: float | None) -> Ticket:
         """Return a job's ticket for `with`, given the result of `admit`. Raise `DeadlineExceeded` if it has expired."""

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ..._config.errors import Reason
+from ..._report.labels import Living, labelled
 from ..._report.prometheus import add_source
 from ..._report.shed_log import logger
 from .ledger import DROPPED
@@ -16,7 +16,7 @@ from .ledger import DROPPED
 _LONGEST_LOOK = 0.25  # of one scrape, for all queues together
 _REASONS = (Reason.QUEUE_FULL.value, Reason.WAIT_TOO_LONG.value, Reason.EXPIRED.value)
 
-_watchers: "WeakValueDictionary[str, Watcher]" = WeakValueDictionary()
+_watchers: "Living[Watcher]" = Living()
 
 
 class Figures(NamedTuple):
@@ -45,15 +45,19 @@ class _Look(threading.Thread):
 
 
 class Watcher:
-    """Shows a backlog for as long as it lives, in place of any older one of its name."""
+    """Shows a backlog for as long as it lives."""
 
-    def __init__(self, name: str, read: Callable[[], Figures]) -> None:
+    def __init__(self, name: str, place: str, read: Callable[[], Figures]) -> None:
         self.name = name
+        self._where = place
         self._read = read
         self._look: _Look | None = None
         self._was_up = True
-        _watchers[name] = self
+        _watchers.add(self)
         add_source(_families)
+
+    def _place(self) -> str:
+        return self._where
 
     def look(self) -> _Look:
         if self._look is None or not self._look.is_alive():
@@ -80,8 +84,8 @@ def _families() -> Iterator[Metric]:
         "tidegate_backlog_shed", "Attempts to enqueue that were refused.", labels=["backlog", "reason"]
     )
     dropped = CounterMetricFamily("tidegate_backlog_dropped", "Expired jobs that were not run.", labels=["backlog"])
-    for watcher, look in [(each, each.look()) for each in list(_watchers.values())]:
-        figures, labels = watcher.figures(look), [watcher.name]
+    for label, watcher, look in [(label, each, each.look()) for label, each in labelled(_watchers.all()).items()]:
+        figures, labels = watcher.figures(look), [label]
         up.add_metric(labels, int(figures is not None))
         if figures is None:
             continue
