@@ -1,5 +1,6 @@
 """`gate.admit`: the middleware's own admission, made once the app knows the caller and the body."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 from .._policy.flows import REFUSED, STARTED, Arrival, ClassState
@@ -20,6 +21,7 @@ class Driver(Protocol):
     engine: Engine
     is_gated: bool  # a class has taken it, or the app has called `admit` or `reserve`
     failure: BaseException | None  # what the app's framework may make an error page of
+    is_cut: bool  # middleware further in has told the caller that the response will be broken off
 
     @property
     def is_responding(self) -> bool: ...
@@ -52,6 +54,13 @@ def find_request(engine: Engine | None, block: current.Block | None = None) -> t
             return block, driver
         block = block.previous
     return None
+
+
+def drivers(block: current.Block | None = None) -> Iterator[LateDriver]:
+    """From `block` outwards, the running code's request as each middleware keeps it."""
+    while found := find_request(None, block):
+        yield found[1]
+        block = found[0].previous
 
 
 async def admit(engine: Engine, class_name: str | None, tenant: object) -> Ticket:

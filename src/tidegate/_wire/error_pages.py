@@ -25,11 +25,8 @@ def in_place_of_500(driver: Driver, refusals: answers.Refusals) -> Answer | None
 
 
 def _note_failure(sender: object, **details: object) -> None:
-    found = late.find_request(None)
-    while found:
-        block, driver = found
+    for driver in late.drivers():
         driver.failure = sys.exception()
-        found = late.find_request(None, block.previous)
 
 
 async def _note_failure_in_quart(sender: object, **details: object) -> None:

@@ -7,6 +7,7 @@ from time import monotonic
 from types import CoroutineType
 
 from .._config.errors import DeadlineExceeded, Overloaded
+from .._core import late
 from .._core.admission import FINISHED, Admission, Outcome
 from .._runtime import waking
 from .._runtime.waking import running_loop
@@ -28,6 +29,7 @@ class Exchange:
     _sent = 0
     _last_chunk = 0
     is_gated = False
+    is_cut = False
     failure: BaseException | None = None
 
     def __init__(self, routing: Routing, scope: Scope, receive: Receive, send: Send) -> None:
@@ -134,6 +136,8 @@ class Exchange:
 
     async def tell_of_cut(self, answer: Answer) -> None:
         """The response has started, and will be broken off."""
+        for driver in late.drivers():
+            driver.is_cut = True
         if not self.complete and (event := answers.as_last_event(answer, self._start.get("headers", ()))):
             with suppress(OSError):
                 await self.send({"type": "http.response.body", "body": event, "more_body": True})

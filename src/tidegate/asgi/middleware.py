@@ -121,7 +121,7 @@ class GateMiddleware:
 
     async def _handles(self, error: Exception, exchange: Exchange) -> bool:
         """Whether the exception ends here, with any answer left in `exchange.replacement`."""
-        if exchange.status and not exchange.is_gated:
+        if exchange.is_cut or (exchange.complete and not exchange.is_gated):
             return False
         class_name, route = exchange.class_name(), exchange.admission and exchange.admission.route.name
         if exchange.stalled:

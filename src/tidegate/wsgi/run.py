@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from .._core import current
+from .._core import current, late
 from .._core.admission import FINISHED, Admission, Outcome, outcome_of
 from .._core.ticket import GateTicket
 from .._policy.flows import STARTED, Arrival, ClassState, Route
@@ -52,6 +52,7 @@ class Run:
     _cut_off_at = inf
     _sent: int | None = None  # bytes of body, from the first chunk on
     is_gated = False
+    is_cut = False
     is_unmatched = False
     failure: BaseException | None = None
     judged_at = 0.0
@@ -170,18 +171,20 @@ class Run:
                 ):
                     GateTicket(admission).ceiling().__enter__()
         except Exception as error:
-            answer = self.answer_to(error) if self.is_gated or not sent else None
+            answer = None if self.is_cut else self.answer_to(error)
             if answer is None:
                 raise
             if sent:
                 # The server breaks the connection off, so that half an answer cannot pass for a whole one.
                 self._warn(f"ended a response early: {error!r}")
+                for driver in late.drivers(self.own_block):
+                    driver.is_cut = True
                 if event := answers.as_last_event(
                     answers.for_error(error, answers.Refusals()) or answer, self._headers
                 ):
                     yield event
-                if isinstance(self.socket, int):  # uwsgi does not frame a stream
-                    connection.reset_on_close(self.socket)
+                if isinstance(socket := self._find_socket(), int):  # uwsgi does not frame a stream
+                    connection.reset_on_close(socket)
                 raise
             yield from self._respond(answer)
             return
@@ -224,8 +227,7 @@ class Run:
     def drain(self) -> None:
         """Drop the unread body, which could cost the caller its answer."""
         if not self.stalled:
-            socket = self.socket if self.is_gated else connection.find_socket(self._environ)
-            self.stalled = drain(socket, self._environ)
+            self.stalled = drain(self._find_socket(), self._environ)
 
     def answer(self, answer: Answer) -> Iterable[bytes]:
         """Respond in the app's place."""
@@ -332,6 +334,9 @@ class Run:
                 self.context.run(close_body)
         finally:
             self.end()
+
+    def _find_socket(self) -> connection.Connection | None:
+        return self.socket if self.is_gated else connection.find_socket(self._environ)
 
     def _warn(self, event: str) -> None:
         logger.warning("%s class=%r route=%r", event, self._class_name(), self.admission and self.admission.route.name)
