@@ -220,19 +220,18 @@ class RedisStore:
                 pages_read=self._pages_read(shares),
                 any_class=not any(each.rules.cap or each.rules.reserved for each in pool.classes),
             )
-        blocked = self.rates.send(charges)
+        charged = self.rates.send(charges)
         self._written[1:] = [write.held] if self._written else []
         reply = self._link.write(write)
         granted, had_row = reply.granted, reply.had_row
         with self._worker.lock:
             now = monotonic()
             scheduler.peers.round_trip = self._link.connection.round_trip + TICK * self._lacks_channels
-            for (rates, request, _), seconds in zip(charges, blocked, strict=True):
-                if seconds:
-                    self.rates.local.block(rates[0], seconds, request)
-                    if not request.arrival.promised:
-                        scheduler.leave(request, Reason.RATE_LIMITED, now, seconds)
-                        scheduler.outbox.append(request)
+            self.rates.remember(charges, charged)
+            for (_, request, _), (seconds, _) in zip(charges, charged, strict=True):
+                if seconds and not request.arrival.promised:
+                    scheduler.leave(request, Reason.RATE_LIMITED, now, seconds)
+                    scheduler.outbox.append(request)
             if not self.up or (self._joined and not had_row):
                 self._divide_the_limit()
                 self._back_at, self._denied = now, False

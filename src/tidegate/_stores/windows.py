@@ -98,11 +98,11 @@ class RateWindows:
             self._limiter.hit(rate, *key) for rate in rates if rate.namespace != TOKENS
         )
 
-    def block(self, rate: RateLimitItem, seconds: float, request: Request) -> None:
-        """Remember that another storage has refused the tenant, so that a flood need not ask it again."""
+    def copy_window(self, rate: RateLimitItem, request: Request, count: int, seconds: float) -> None:
+        """Take over another storage's count for the tenant, and the time that its window has left."""
         storage = self._limiter.storage
         storage.clear(rate.key_for(*self._key(request)))
-        storage.incr(rate.key_for(*self._key(request)), seconds, rate.amount)  # type: ignore[arg-type]
+        storage.incr(rate.key_for(*self._key(request)), seconds, count)  # type: ignore[arg-type]
 
     def _key(self, request: Request) -> tuple[str, ...]:
         return request.route.request_class.name, repr(request.tenant)
