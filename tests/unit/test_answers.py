@@ -116,9 +116,11 @@ def test_a_spent_daily_rate_tells_its_true_time_and_forbids_a_retry(protocol):
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_the_sdks_can_show_a_refusal(protocol, sdk):
     answer = answer_to(protocol, Overloaded("wait_too_long"))
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(429, headers=list(answer.headers), content=answer.body))
     module = import_module(sdk)
-    client = module.Client(api_key="none", max_retries=0, http_client=httpx2.Client(transport=transport))
+    # The oldest anthropic that we support is built on httpx.
+    http = httpx2 if issubclass(module.DefaultHttpxClient, httpx2.Client) else import_module("httpx")
+    transport = http.MockTransport(lambda _: http.Response(429, headers=list(answer.headers), content=answer.body))
+    client = module.Client(api_key="none", max_retries=0, http_client=http.Client(transport=transport))
     with pytest.raises(module.RateLimitError, match="longest allowed wait") as caught:
         client.models.list()
     assert caught.value.type == "rate_limit_error"
