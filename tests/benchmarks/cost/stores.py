@@ -58,7 +58,8 @@ def _scripts_run(client):
 async def count_round_trips(url, times=500):
     """Seconds and round trips before an admitted run starts, and round trips for a refusal."""
     gate, client, waits, trips = Gate(1, store=url, name="trips"), redis.Redis.from_url(url), [], []
-    roomy = Gate(8, store=url, name="roomy")
+    # Too small for a busy worker to take slots ahead.
+    roomy = Gate(2, store=url, name="roomy")
     for _ in range(times):
         await asyncio.sleep(0.002)
         before, began = _scripts_run(client), monotonic()

@@ -60,4 +60,6 @@ async def agent(request):
 
 app = Starlette(routes=[Route("/agent", agent, methods=["POST"])])
 if "concurrency" in SETTINGS:
-    protect(app, Gate(SETTINGS["concurrency"], quotas=quotas, routes=["POST /agent"], store=SETTINGS.get("store")))
+    # The default wait, in the case's own time.
+    options = {"max_wait": 30 / SETTINGS.get("speed", 1), "store": SETTINGS.get("store")}
+    protect(app, Gate(SETTINGS["concurrency"], quotas=quotas, routes=["POST /agent"], **options))

@@ -34,7 +34,8 @@ def play(case, contender, sdk, seed, speed):
     provider, runs = Provider(case.rule, case.tokens_a_minute, speed), case.runs(seed)
     with ExitStack() as stack:
         store = url_of(stack.enter_context(redis_server())) if contender == "tidegate-redis" else None
-        server = stack.enter_context(service(provider, sdk=sdk, store=store, **_settings(case, contender, speed)))
+        settings = _settings(case, contender, speed)
+        server = stack.enter_context(service(provider, sdk=sdk, store=store, speed=speed, **settings))
         replies, spent_in_time = asyncio.run(_load(case, runs, server.address, provider, speed))
         assert {status for status, _ in replies.values()} <= EXPECTED_STATUSES, server.log()
     finished = {number: seconds for number, (status, seconds) in replies.items() if status == 200}
