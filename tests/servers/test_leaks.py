@@ -63,7 +63,8 @@ def test_a_waiter_that_hangs_up_leaves_and_never_runs(probe, body):
     assert "gone" not in probe.names("start")
 
 
-@on(*WATCHFUL)
+# Granian passes a hang-up on from threads of its own, so no round trip shows that it has arrived.
+@on(*(server for server in WATCHFUL if server != "granian"))
 def test_a_waiter_that_hangs_up_just_before_its_turn_never_runs(probe):
     probe.install()
     probe.hold()
