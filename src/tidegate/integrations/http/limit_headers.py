@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from math import inf, nan
 from typing import NamedTuple
@@ -12,9 +13,6 @@ from .providers import Rule, as_anthropic, as_used
 _DAY = 86_400.0
 _SECONDS = {b"h": 3600.0, b"m": 60.0, b"s": 1.0, b"ms": 0.001}
 _DURATION_PART = re.compile(rb"(\d{1,9}(?:\.\d{1,9})?)(ms|h|m|s)")
-_MONTHS = {
-    name: b"%02d" % number for number, name in enumerate(b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 1)
-}
 _FORWARDED = b"llm_provider-"
 _LITELLM_SCOPES = ("api_key", "model_per_key", "user", "end_user", "team", "team_member", "model_per_team")
 
@@ -133,7 +131,7 @@ def _reset(text: bytes | None, date: bytes | None, elapsed: float) -> float:
         try:
             # By the provider's own clock, so that ours need not agree.
             seconds = (datetime.fromisoformat(text.decode()) - _instant(date)).total_seconds() + elapsed
-        except (KeyError, TypeError, ValueError):
+        except (OverflowError, TypeError, ValueError):
             return nan
     else:
         seconds = _number(text)
@@ -143,9 +141,7 @@ def _reset(text: bytes | None, date: bytes | None, elapsed: float) -> float:
 
 @lru_cache(maxsize=1)  # for the several limits of one response
 def _instant(date: bytes) -> datetime:
-    """Servers must write it like `Tue, 29 Oct 2024 23:57:37 GMT`, and a parser of all mail dates is slow."""
-    _, day, month, year, time, _ = date.split()
-    return datetime.fromisoformat((b"%s-%s-%sT%sZ" % (year, _MONTHS[month], day, time)).decode())
+    return parsedate_to_datetime(date.decode("latin-1"))
 
 
 def _period(text: bytes | None, reset: float, used_share: float) -> float:

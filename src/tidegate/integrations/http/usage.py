@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from typing import Any
 
 from .providers import Usage
@@ -72,16 +73,15 @@ class BodyWatch:
     async def aread(
         self, chunks: Callable[..., AsyncGenerator[bytes, None]], *args: Any, **more: Any
     ) -> AsyncIterator[bytes]:
-        source = chunks(*args, **more)
         try:
-            async for chunk in source:
-                self.scan(chunk)
-                self._is_between_chunks = True
-                yield chunk
-                self._is_between_chunks = False
+            async with aclosing(chunks(*args, **more)) as source:
+                async for chunk in source:
+                    self.scan(chunk)
+                    self._is_between_chunks = True
+                    yield chunk
+                    self._is_between_chunks = False
         finally:
             self.end()
-            await source.aclose()
 
     def close(self, close_response: Callable[[], Any]) -> Any:
         """A reader that gives up may leave its generator to the garbage collector, so do not wait for that to end."""
